@@ -1,0 +1,1 @@
+"""Schemas, tables, encoders, training, calibration, evaluation and bundles."""

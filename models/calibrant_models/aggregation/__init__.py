@@ -1,0 +1,1 @@
+"""Expected counts and rates by group."""

@@ -1,0 +1,1 @@
+"""Calibrators and metrics for any model's scores."""

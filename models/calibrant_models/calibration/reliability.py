@@ -1,0 +1,72 @@
+"""Forecasts against outcomes, bin by bin. Offline evaluation and the monitor both measure with this."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.bins import binned_sums
+from calibrant_models.errors import UserError
+
+Strategy = Literal["uniform", "quantile"]
+Z90 = 1.6448536269514722
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """One entry for each bin that has weight. `low` and `high` bound the observed rate at 90%."""
+
+    count: Floats
+    forecast: Floats
+    observed: Floats
+    low: Floats
+    high: Floats
+    ece: float
+    mce: float
+    noise_floor: float  # the ECE that perfectly calibrated forecasts like these would show
+
+
+def reliability(
+    p: Floats, hit: Floats, w: Floats, bins: int = 15, strategy: Strategy = "uniform"
+) -> Reliability:
+    if bins < 1 or strategy not in ("uniform", "quantile"):
+        raise UserError(f"bins = {bins} must be 1 or more, and strategy = {strategy!r} uniform or quantile.")
+    p, hit, w = (np.ascontiguousarray(part, np.float64) for part in (p, hit, w))
+    edges = np.arange(1, bins) / bins
+    if strategy == "quantile":
+        edges = np.quantile(p, edges, weights=w, method="inverted_cdf")
+    sums = binned_sums(p, hit, w, edges)
+    count, mass, mass_squared, expected, seen, variance = sums[:, sums[1] > 0]
+    # The mean absolute error of a count: normal where it is large, twice its mean where it is rare.
+    noise = np.minimum(np.sqrt(2 / math.pi * variance), 2 * np.minimum(expected, mass - expected))
+    return Reliability(
+        count,
+        expected / mass,
+        seen / mass,
+        *wilson(seen / mass, mass**2 / mass_squared),
+        ece=float(abs(expected - seen).sum() / mass.sum()),
+        mce=float((abs(expected - seen) / mass).max()),
+        noise_floor=float(noise.sum() / mass.sum()),
+    )
+
+
+def top_label(p: Floats, y: Ints) -> tuple[Floats, Floats]:
+    """The forecast that ECE judges, and whether it came true: the positive class, or the top one."""
+    if p.shape[1] == 1:
+        return p[:, 0], y.astype(np.float64)
+    return p.max(axis=1), (p.argmax(axis=1) == y).astype(np.float64)
+
+
+def wilson(rate: Floats, n: Floats) -> tuple[Floats, Floats]:
+    """Wilson's 90% interval for a proportion."""
+    rate, pull = np.clip(rate, 0, 1), Z90**2 / n
+    centre = (rate + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
+    return np.clip(centre - half, 0, rate), np.clip(centre + half, rate, 1)
+
+
+def effective_rows(w: Floats) -> float:
+    """Kish's effective sample size."""
+    return float(w.sum() ** 2 / (w**2).sum())

@@ -1,0 +1,123 @@
+"""What readers of scores need to know of the bundle and policy behind them, without having either."""
+
+from collections import Counter
+from contextlib import suppress
+from functools import cached_property
+
+import pyarrow as pa
+from pydantic import ConfigDict, Field
+
+from calibrant_models.errors import UserError
+from calibrant_models.files import cache_folder, write_atomically
+from calibrant_models.policy import Policy, Rule
+from calibrant_models.schema import Schema, fold
+from calibrant_models.stored import FloatArray, Stored
+from calibrant_models.tables.kept import TIMESTAMP, KeptType
+from calibrant_models.tables.reports import Kept, field_schema
+
+FORMAT = 1
+FORMAT_KEY, CARDS_KEY = b"calibrant.format", b"calibrant.cards"
+CALIBRATED, RAW = "_calibrated_prob", "_prob"
+
+
+class Reference(Stored):
+    """How held-out reports scored when the bundle was made."""
+
+    rows: int
+    quantiles: FloatArray  # evenly spaced levels × probability columns
+    action_shares: dict[str, FloatArray]
+    unscored_share: float
+    large_weight: float
+
+
+class Card(Stored):
+    model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
+
+    format: int = FORMAT
+    bundle: str
+    model: str  # covers the encoder and head alone: logits under one such id may be mixed
+    spec: Schema = Field(alias="schema")
+    kept: dict[str, KeptType]
+    policy: Policy | None
+    reference: Reference
+    shared_error: FloatArray  # probability columns × 2 × 2
+
+    @cached_property
+    def policy_id(self) -> str | None:
+        return None if self.policy is None else self.policy.id
+
+    @property
+    def key(self) -> str:
+        return card_key(self.bundle, self.policy_id)
+
+    @property
+    def rules(self) -> dict[str, Rule]:
+        return {} if self.policy is None else self.policy.root
+
+    @cached_property
+    def columns(self) -> pa.Schema:
+        return output_columns(self.spec, self.kept, self.policy, raw=False)
+
+    @cached_property
+    def raw_columns(self) -> pa.Schema:
+        return output_columns(self.spec, self.kept, self.policy, raw=True)
+
+    def remember(self) -> None:
+        """Leave a copy in the user's cache, for scored files whose format has no room for one."""
+        with suppress(OSError):
+            write_atomically(cache_folder("cards") / f"{self.bundle}.json", self.model_dump_json().encode())
+
+
+def recall(bundle: str) -> Card | None:
+    with suppress(OSError):
+        if bundle.isalnum():
+            return Card.model_validate_json((cache_folder("cards") / f"{bundle}.json").read_bytes())
+    return None
+
+
+def card_key(bundle: str, policy: str | None) -> str:
+    return bundle if policy is None else f"{bundle}+{policy}"
+
+
+def parquet_metadata(cards: list[Card]) -> dict[bytes, bytes]:
+    return {
+        FORMAT_KEY: str(FORMAT).encode(),
+        CARDS_KEY: "\n".join(c.model_dump_json() for c in cards).encode(),
+    }
+
+
+def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bool) -> pa.Schema:
+    number, text = pa.float64(), pa.string()
+    fields = [*field_schema(kept), ("bundle", text), *([] if policy is None else [("policy", text)])]
+    fields += [("scored_at", TIMESTAMP), ("status", text), ("truncated", pa.bool_())]
+    for name, variable in schema.variables.items():
+        probability = number if variable.binary else pa.struct([(each, number) for each in variable.classes])
+        own = {CALIBRATED: probability} | ({RAW: probability} if raw else {})
+        own |= (
+            {"_low": number, "_high": number} if variable.binary else {"_answer": text, "_confidence": number}
+        )
+        if variable.kind == "ordinal":
+            own["_expected"] = number
+        if policy is not None and (rule := policy.root.get(name)):
+            own |= {"_action": text} if rule.actions else {}
+            own |= {} if rule.explore is None else {"_shown": text, "_chance": number}
+        fields += [(name + suffix, kind) for suffix, kind in own.items()]
+    columns = pa.schema(fields)
+    [(commonest, times)] = Counter(map(fold, columns.names)).most_common(1)
+    if times > 1:
+        name = next(name for name in columns.names if fold(name) == commonest)
+        raise UserError(
+            f"The output would have two columns named {name!r}. Rename the kept column or the variable."
+        )
+    return columns
+
+
+def column_changes(old: pa.Schema, new: pa.Schema) -> str:
+    """In words; empty if there are none."""
+    before, after = ({field.name: field.type for field in columns} for columns in (old, new))
+    changes = {
+        "adds": [name for name in after if name not in before],
+        "drops": [name for name in before if name not in after],
+        "retypes": [name for name in after if name in before and before[name] != after[name]],
+    }
+    return "; ".join(f"{verb} {', '.join(names)}" for verb, names in changes.items() if names)

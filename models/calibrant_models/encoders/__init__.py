@@ -1,0 +1,1 @@
+"""From text to a pooled embedding, on each kind of hardware."""

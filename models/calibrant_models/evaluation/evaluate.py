@@ -1,0 +1,206 @@
+"""A bundle's figures on labelled reports: for each variable, never pooled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import orjson
+
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.cord import cord
+from calibrant_models.bundle import Bundle
+from calibrant_models.calibration import metrics
+from calibrant_models.calibration.fitted import CORD_MARGIN
+from calibrant_models.calibration.maps import uncalibrated
+from calibrant_models.calibration.reliability import reliability, top_label
+from calibrant_models.evaluation.decisions import Costs, Cuts, Goals, costs, cuts
+from calibrant_models.evaluation.diagnostics import cord_note, doubtful_labels, text_notes
+from calibrant_models.evaluation.figures import Figures, mean, measure
+from calibrant_models.policy import Rule
+from calibrant_models.progress import Progress, silent
+from calibrant_models.scoring import Model
+from calibrant_models.tables.cells import parse_text
+from calibrant_models.tables.labelled import read_labelled
+from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.source import TableSource
+
+RANDOM_SAMPLING = "There are no sampling weights, so the rows are assumed to be a random sample."
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Scored reports with their labels."""
+
+    ids: Sequence[str]
+    logits: Floats
+    labels: Ints
+    weights: Floats
+    groups: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Questions:
+    """What to ask of a sample beyond its calibration."""
+
+    rules: dict[str, Rule] = field(default_factory=dict)
+    goals: Goals = field(default_factory=Goals)
+    by: str | None = None
+
+
+@dataclass(frozen=True)
+class GroupFigures:
+    n: int
+    mean_forecast: float
+    observed_rate: float
+    ece: float
+    ece_noise_floor: float
+
+
+@dataclass(frozen=True)
+class VariableFigures(Figures):
+    kind: str
+    description: str
+    method: str
+    comparison: dict[str, float]
+    cord: bool
+    tpcr: float | None
+    uncalibrated: Figures
+    classes: dict[str, GroupFigures]  # each against the rest
+    groups: dict[str, GroupFigures]
+    cuts: Cuts | None
+    costs: Costs | None
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    bundle: str
+    rows: int
+    macro_auc: float | None  # these four are means over the binary variables
+    macro_average_precision: float | None
+    mean_ece: float | None
+    mean_ece_noise_floor: float | None
+    goals: Goals
+    by: str | None
+    variables: dict[str, VariableFigures]
+    notes: list[str]
+
+    def json(self) -> bytes:
+        return orjson.dumps(
+            self, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
+        )
+
+    def headline(self) -> dict[str, Any]:
+        """The few figures that a manifest keeps. It names no report."""
+        kept = (
+            "n",
+            "method",
+            "cord",
+            "auc",
+            "accuracy",
+            "ece",
+            "ece_noise_floor",
+            "brier",
+            "log_loss",
+            "tpcr",
+        )
+        variables = {name: {key: getattr(each, key) for key in kept} for name, each in self.variables.items()}
+        return {
+            "rows": self.rows,
+            "macro_auc": self.macro_auc,
+            "mean_ece": self.mean_ece,
+            "variables": variables,
+        }
+
+
+def evaluate_table(
+    model: Model, source: TableSource, goals: Goals, by: str | None = None, progress: Progress = silent
+) -> Evaluation:
+    bundle = model.bundle
+    table = ReportTable(source, bundle.schema.columns, bundle.kept)
+    column = table.table.require(by, "Give --by one of its columns.") if by else None
+    data = read_labelled(table, bundle.schema, [column] if column else [])
+    encoded = model.network.encode_all(data.reports.texts, progress)
+    groups = (
+        [(cell or "").strip() for cell in table.table.parse(data.chunk, column, parse_text)]
+        if column
+        else None
+    )
+    sample = Sample(data.reports.ids, encoded.logits, data.labels, data.weights * encoded.ok, groups)
+    notes = [*data.notes, *text_notes(encoded.status, encoded.truncated, bundle.schema.text.max_tokens)]
+    return evaluate(
+        bundle,
+        sample,
+        Questions(model.card.rules, goals, by),
+        notes + [RANDOM_SAMPLING] * (not data.weighted),
+    )
+
+
+def evaluate(bundle: Bundle, sample: Sample, questions: Questions, notes: list[str]) -> Evaluation:
+    """Rows of weight 0 are left out."""
+    variables = {}
+    for name, codes in zip(bundle.schema.variables, sample.labels.T, strict=True):
+        if len(rows := np.flatnonzero((codes >= 0) & (sample.weights > 0))):
+            variables[name] = _variable(bundle, name, sample, rows, codes[rows], questions)
+    if absent := [name for name in bundle.schema.variables if name not in variables]:
+        notes = [*notes, f"These variables have no labels here, and so no figures: {', '.join(absent)}."]
+    binary = [figures for figures in variables.values() if figures.kind == "binary"]
+    return Evaluation(
+        bundle=bundle.id,
+        rows=int((sample.weights > 0).sum()),
+        macro_auc=mean([each.auc for each in binary]),
+        macro_average_precision=mean([each.average_precision for each in binary]),
+        mean_ece=mean([each.ece for each in binary]),
+        mean_ece_noise_floor=mean([each.ece_noise_floor for each in binary]),
+        goals=questions.goals,
+        by=questions.by,
+        variables=variables,
+        notes=notes,
+    )
+
+
+def _variable(
+    bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, questions: Questions
+) -> VariableFigures:
+    variable, calibration, rule = (
+        bundle.schema.variables[name],
+        bundle.calibrations[name],
+        questions.rules.get(name),
+    )
+    z, w = sample.logits[rows, bundle.schema.spans[name]].astype(np.float64), sample.weights[rows]
+    p = calibration.apply(z)
+    notes = [*calibration.notes, *doubtful_labels([sample.ids[row] for row in rows], p, y, variable.outcomes)]
+    if not variable.binary:
+        plain = calibration.map.apply(z)
+        repaired = cord(z, plain, calibration.eta or 0.0, CORD_MARGIN)
+        losses = (metrics.log_loss(each, y, sample_weight=w) for each in (repaired, plain))
+        notes.append(cord_note(calibration, metrics.tpcr(z, plain), *losses))
+    groups = {}
+    if sample.groups is not None:
+        member, (forecast, hit) = np.array(sample.groups)[rows], top_label(p, y)
+        for group in sorted(
+            set(member.tolist()), key=lambda text: text.zfill(20) if text.isdigit() else text
+        ):
+            groups[group] = _group(forecast[member == group], hit[member == group], w[member == group])
+    return VariableFigures(
+        **vars(measure(p, y, w)),
+        kind=variable.kind,
+        description=variable.description,
+        method=calibration.map.method,
+        comparison=calibration.comparison,
+        cord=calibration.eta is not None,
+        tpcr=None if variable.binary else metrics.tpcr(z, p),
+        uncalibrated=measure(uncalibrated(z), y, w),
+        classes={each: _group(p[:, k], y == k, w) for k, each in enumerate(variable.classes)},
+        groups=groups,
+        cuts=cuts(rule, p, y, w, questions.goals) if variable.binary else None,
+        costs=costs(rule, p, y, w) if rule and rule.actions else None,
+        notes=notes,
+    )
+
+
+def _group(forecast: Floats, hit: Floats, w: Floats) -> GroupFigures:
+    binned = reliability(forecast, hit, w)
+    mean_forecast, observed = (float(np.average(values, weights=w)) for values in (forecast, hit))
+    return GroupFigures(len(w), mean_forecast, observed, binned.ece, binned.noise_floor)

@@ -1,0 +1,1 @@
+"""The monitor's logic and state, for any source of scores and labels."""

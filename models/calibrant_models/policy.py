@@ -1,0 +1,96 @@
+"""Policies: from probabilities to actions, at the user's own costs."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Self
+
+import numpy as np
+import orjson
+from pydantic import Field, RootModel, model_validator
+
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.decisions import draw, least_cost
+from calibrant_models.errors import UserError
+from calibrant_models.outcomes import both_sides
+from calibrant_models.schema import Schema
+from calibrant_models.settings import Section, read_settings
+
+Cost = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Rule(Section):
+    false_positive_cost: Cost | None = None
+    false_negative_cost: Cost | None = None
+    review_cost: Cost | None = None
+    min_probability: Share | None = None
+    costs: dict[str, tuple[Cost, ...]] | None = Field(None, min_length=2)
+    explore: Share | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        pair = (self.false_positive_cost, self.false_negative_cost)
+        paired = pair != (None, None) or self.review_cost is not None
+        if paired and (None in pair or not any(pair)):
+            raise ValueError("give both false_positive_cost and false_negative_cost, and not both 0")
+        ways = paired + (self.min_probability is not None) + (self.costs is not None)
+        if ways > 1 or not (ways or self.explore is not None):
+            raise ValueError("give one of: the two error costs, min_probability, or a costs table")
+        return self
+
+    @property
+    def cost_table(self) -> dict[str, tuple[float, ...]]:
+        """Each action's cost under each class; empty for a rule without costs."""
+        if self.false_positive_cost is None or self.false_negative_cost is None:
+            return self.costs or {}
+        review = {} if self.review_cost is None else {"review": (self.review_cost,) * 2}
+        return {"flag": (self.false_positive_cost, 0.0), "pass": (0.0, self.false_negative_cost), **review}
+
+    @property
+    def actions(self) -> tuple[str, ...]:
+        return ("accept", "review") if self.min_probability is not None else tuple(self.cost_table)
+
+    def decide(self, p: Floats) -> Ints:
+        """Each row's place in `actions`."""
+        if self.min_probability is not None:
+            return np.asarray(both_sides(p).max(axis=1) < self.min_probability, np.int64)
+        return least_cost(both_sides(p), np.array(list(self.cost_table.values())))
+
+    def show(self, p: Floats, variable: str, ids: Sequence[str]) -> tuple[Ints, Floats]:
+        """The class to show, sampled for the `explore` share of ids, and the chance that it was shown."""
+        share, top = self.explore or 0.0, p.argmax(axis=1)
+        digests = (hashlib.blake2b(f"{variable}\0{id_}".encode(), digest_size=16).digest() for id_ in ids)
+        coin, spin = (np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2).T >> np.uint64(11)) / 2.0**53
+        shown = np.where(coin < share, draw(p, np.ascontiguousarray(spin)), top)
+        return shown, (1 - share) * (shown == top) + share * p[np.arange(len(p)), shown]
+
+
+class Policy(RootModel[dict[str, Rule]]):
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(orjson.dumps(sorted(self.model_dump(exclude_none=True).items()))).hexdigest()[
+            :16
+        ]
+
+
+def read_policy(path: Path, schema: Schema) -> Policy:
+    policy = read_settings(path, Policy.model_validate)
+    for name, rule in policy.root.items():
+        if (variable := schema.variables.get(name)) is None:
+            raise UserError(
+                f"{path}: [{name}] is not a variable of the bundle, which has {', '.join(schema.variables)}."
+            )
+        if rule.false_positive_cost is not None and not variable.binary:
+            raise UserError(f"{path}: [{name}] is not binary. Give it min_probability or a costs table.")
+        if rule.explore is not None and variable.binary:
+            raise UserError(
+                f"{path}: [{name}] is binary, so feedback on any answer is its label. Remove explore."
+            )
+        for action, costs in rule.cost_table.items():
+            if len(costs) != len(variable.outcomes):
+                raise UserError(
+                    f"{path}: {name}.costs.{action} = {list(costs)} needs one cost for each of "
+                    f"{', '.join(variable.outcomes)}."
+                )
+    return policy

@@ -1,0 +1,1 @@
+"""Choosing the reports that are most worth labelling."""

@@ -1,0 +1,66 @@
+"""Which reports to label: for each variable in turn, one that is informative and unlike those already taken."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant_kernels.arrays import Floats, Ints
+
+RARE = 0.1  # a class with less than this share of the reports
+SHORTLIST = 4  # candidates for each report that a want will get
+NEAR_COPY = 0.98  # cosine similarity
+
+
+@dataclass(frozen=True)
+class Want:
+    """A reason to label reports, and how well each report serves it."""
+
+    reason: str
+    merit: Floats
+
+
+def wants_from_scores(name: str, p: Floats) -> list[Want]:
+    """The reports of which the model is least sure and, for rare classes, those likely to be examples."""
+    if p.shape[1] == 1:
+        # A rare variable's informative reports are its likeliest ones, which may all be below 0.5.
+        reason = f"may be rare {name}" if p.mean() < RARE else f"uncertain {name}"
+        return [Want(reason, -abs(p[:, 0] - 0.5))]
+    top_two = np.partition(p, -2, axis=1)[:, -2:]
+    wants = [Want(f"uncertain {name}", top_two[:, 0] - top_two[:, 1])]
+    if len(rare := np.flatnonzero(p.mean(axis=0) < RARE / 2)):
+        lift = p[:, rare] * (1 - p[:, rare]) / np.sqrt(p[:, rare].mean(axis=0))
+        wants.append(Want(f"may be a rare class of {name}", lift.max(axis=1)))
+    return wants
+
+
+def choose(wants: list[Want], embeddings: Floats, candidates: Ints, budget: int) -> dict[int, str]:
+    """Rows, each with the reason for which it was taken."""
+    budget = min(budget, len(candidates))
+    ranked = [candidates[np.argsort(-want.merit[candidates], kind="stable")] for want in wants]
+    centre = (
+        embeddings[candidates[:: len(candidates) // 5000 + 1]].mean(axis=0, dtype=np.float32) if budget else 0
+    )
+    reach = SHORTLIST * (budget // len(wants) + 1)
+    chosen: dict[int, str] = {}
+    while len(chosen) < budget:
+        pool = np.unique(np.concatenate([rows[:reach] for rows in ranked]))
+        unit = embeddings[pool] - centre
+        unit /= np.maximum(np.linalg.norm(unit, axis=1, keepdims=True), 1e-9)
+        taken = np.isin(pool, list(chosen))
+        likeness = (unit @ unit[taken].T).max(axis=1, initial=0)
+        shortlists = [np.searchsorted(pool, rows[:reach]) for rows in ranked]
+        limit = NEAR_COPY if reach < len(candidates) else np.inf
+        turn = idle = 0
+        while len(chosen) < budget and idle < len(wants):
+            want, shortlist = wants[turn % len(wants)], shortlists[turn % len(wants)]
+            turn += 1
+            # A report's place on the shortlist is traded against its likeness to any that is already taken.
+            cost = np.linspace(0, 1, len(shortlist)) + likeness[shortlist]
+            cost[taken[shortlist] | (likeness[shortlist] > limit)] = np.inf
+            idle = 0 if np.isfinite(cost.min()) else idle + 1
+            if not idle:
+                best = shortlist[cost.argmin()]
+                chosen[int(pool[best])], taken[best] = want.reason, True
+                likeness = np.maximum(likeness, unit @ unit[best])
+        reach *= 4
+    return chosen

@@ -1,0 +1,151 @@
+"""The scoring path that files, streams and the Python API share."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.bundle import Bundle, load_bundle
+from calibrant_models.calibration.maps import uncalibrated
+from calibrant_models.card import CALIBRATED, RAW, Card
+from calibrant_models.errors import UserError
+from calibrant_models.network import Encoded, Network
+from calibrant_models.policy import Policy, read_policy
+from calibrant_models.schema import Variable
+from calibrant_models.status import STATUS_NAMES
+from calibrant_models.tables.cells import is_missing
+from calibrant_models.tables.kept import TIMESTAMP
+from calibrant_models.tables.reports import Reports
+
+TEXTS_A_PIECE = 4096
+
+
+class Clock:
+    """Gives each report a microsecond of its own, so that `scored_at` always tells which came later."""
+
+    def __init__(self) -> None:
+        self._next, self._lock = 0, threading.Lock()
+
+    def reserve(self, reports: int) -> int:
+        """The first of that many microseconds."""
+        with self._lock:
+            first = max(self._next, time.time_ns() // 1000)
+            self._next = first + reports
+        return first
+
+
+CLOCK = Clock()
+
+
+class Model:
+    """A bundle, ready to score. Safe to call from several threads."""
+
+    def __init__(self, bundle: Bundle, network: Network, policy: Policy | None = None) -> None:
+        self.bundle, self.network = bundle, network
+        self.card = bundle.card(policy)
+
+    def score(
+        self, texts: Iterable[str | None], ids: Iterable[str] | None = None, *, raw: bool = False
+    ) -> pa.Table:
+        """One row a text, in order. Ids default to row numbers; `raw` adds the uncalibrated `v_prob`."""
+        if isinstance(texts, str | bytes):
+            raise UserError(
+                f"score takes a list of texts, not the single text {texts[:40]!r}. Put it in a list."
+            )
+        given = texts.to_pylist() if isinstance(texts, pa.Array | pa.ChunkedArray) else list(texts)
+        for row, text in enumerate(given):
+            if not isinstance(text, str):
+                if not is_missing(text):
+                    raise UserError(f"texts[{row}] = {text!r:.40} is neither a string nor None.")
+                given[row] = None
+        names = [str(id_) for id_ in (range(1, len(given) + 1) if ids is None else ids)]
+        if len(names) != len(given):
+            raise UserError(f"There are {len(names)} ids for {len(given)} texts. Give one id a text.")
+        pieces = []
+        for start in range(0, max(len(given), 1), TEXTS_A_PIECE):
+            rows = slice(start, start + TEXTS_A_PIECE)
+            reports = Reports.of(given[rows], {"id": names[rows]}, self.bundle.kept)
+            pieces.append(self.score_reports(reports, CLOCK.reserve(len(reports.texts)), raw=raw)[0])
+        return pa.concat_tables(pieces)
+
+    def score_reports(
+        self, reports: Reports, scored_at_us: int, *, raw: bool = False
+    ) -> tuple[pa.Table, Encoded]:
+        encoded = self.network.encode(reports.texts)
+        return self.tabulate(reports, encoded, scored_at_us, raw=raw), encoded
+
+    def tabulate(
+        self, reports: Reports, encoded: Encoded, scored_at_us: int, *, raw: bool = False
+    ) -> pa.Table:
+        card, rows = self.card, len(reports.texts)
+        null = None if encoded.ok.all() else ~encoded.ok
+        columns: dict[str, Any] = dict(zip(reports.fields.column_names, reports.fields.columns, strict=True))
+        columns |= {
+            "bundle": pa.repeat(card.bundle, rows),
+            "policy": pa.repeat(card.policy_id, rows),
+            "scored_at": pa.array(scored_at_us + np.arange(rows), TIMESTAMP),
+            "status": _names(STATUS_NAMES, encoded.status, None),
+            "truncated": pa.array(encoded.truncated),
+        }
+        for name, span in card.spec.spans.items():
+            p = self.bundle.calibrations[name].apply(encoded.logits[:, span])
+            columns |= {name + suffix: array for suffix, array in self._fields(name, p, reports, null)}
+        if raw:
+            columns |= raw_probabilities(card, encoded.logits, null)
+        schema = card.raw_columns if raw else card.columns
+        return pa.table([columns[name] for name in schema.names], schema)
+
+    def _fields(
+        self, name: str, p: Floats, reports: Reports, null: Bools | None
+    ) -> Iterator[tuple[str, pa.Array]]:
+        variable, interval = self.card.spec.variables[name], self.bundle.calibrations[name].interval
+        yield CALIBRATED, _probabilities(variable, p, null)
+        if interval is not None:
+            low, high = interval.around(p[:, 0])
+            yield "_low", pa.array(low, mask=null)
+            yield "_high", pa.array(high, mask=null)
+        else:
+            k = variable.width
+            yield "_answer", _names(variable.classes, p.argmax(axis=1), null)
+            yield "_confidence", pa.array((p.max(axis=1) - 1 / k) / (1 - 1 / k), mask=null)
+            if variable.kind == "ordinal":
+                yield "_expected", pa.array((p * np.arange(k)).sum(axis=1), mask=null)
+        if rule := self.card.rules.get(name):
+            if rule.actions:
+                yield "_action", _names(rule.actions, rule.decide(p), null)
+            if rule.explore is not None:
+                shown, chance = rule.show(p, name, reports.ids)
+                yield "_shown", _names(variable.classes, shown, null)
+                yield "_chance", pa.array(chance, mask=null)
+
+
+def load_model(path: str | Path, policy: str | Path | None = None, backend: str = "auto") -> Model:
+    """Open a bundle folder and, if given, a policy file. The backend is checked against the bundle's probes."""
+    bundle = load_bundle(Path(path))
+    rules = None if policy is None else read_policy(Path(policy), bundle.schema)
+    return Model(bundle, Network(bundle, backend), rules)
+
+
+def raw_probabilities(card: Card, logits: Floats, null: Bools | None) -> dict[str, pa.Array]:
+    return {
+        name + RAW: _probabilities(card.spec.variables[name], uncalibrated(logits[:, span]), null)
+        for name, span in card.spec.spans.items()
+    }
+
+
+def _probabilities(variable: Variable, p: Floats, null: Bools | None) -> pa.Array:
+    columns = [pa.array(column, mask=null) for column in np.ascontiguousarray(p.T)]
+    if variable.binary:
+        return columns[0]
+    return pa.StructArray.from_arrays(
+        columns, variable.classes, mask=None if null is None else pa.array(null)
+    )
+
+
+def _names(names: tuple[str, ...], codes: Ints, null: Bools | None) -> pa.Array:
+    return pa.array(names, pa.string()).take(pa.array(codes, mask=null))

@@ -1,0 +1,153 @@
+"""From a cell, or a field of a Kafka record, to a value. An empty cell is None.
+
+A parser raises BadCell with what is wrong; its caller adds where.
+"""
+
+import math
+import re
+import unicodedata
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+from calibrant_models.outcomes import UNKNOWN
+from calibrant_models.schema import UNKNOWN_NAME, Variable, fold
+from calibrant_models.tables.source import DecimalMark
+
+MOST_ID_CHARACTERS = 1024
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "\\n"})
+TRUTH = {
+    **dict.fromkeys(("1", "yes", "y", "true", "t", "是"), 1),
+    **dict.fromkeys(("0", "no", "n", "false", "f", "否"), 0),
+}
+GROUPED = {
+    "point": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
+    "comma": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
+}
+WHOLE = re.compile(r"(-?\d+)[.,]0+")
+
+
+class BadCell(ValueError):
+    """Completes a sentence that begins with the cell's value."""
+
+
+class Ambiguous(BadCell):
+    """The rest of the column, or an option, may settle it."""
+
+
+def is_missing(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.strip().lower() in MISSING
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def parse_text(cell: Any) -> str | None:
+    if isinstance(cell, str):
+        return cell or None
+    if is_missing(cell):
+        return None
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    if isinstance(cell, date):
+        return cell.isoformat()
+    if isinstance(cell, list | dict | bytes):
+        raise BadCell(f"is of type {type(cell).__name__}. Give text")
+    return str(cell)
+
+
+def parse_id(cell: Any) -> str:
+    if isinstance(cell, bool) or (isinstance(cell, float) and abs(cell) >= 1e15):
+        raise BadCell("cannot be kept exactly as an id. Give it as text")
+    text = (parse_text(cell) or "").strip()
+    if not text or len(text) > MOST_ID_CHARACTERS:
+        raise BadCell(f"is no id. Give every report one, of at most {MOST_ID_CHARACTERS} characters")
+    return text
+
+
+def decimal_marks(cell: Any) -> set[DecimalMark]:
+    """The marks under which a cell reads as a number."""
+    digits = _digits(cell) if isinstance(cell, str) else ""
+    marks: tuple[DecimalMark, ...] = ("point", "comma")
+    return {mark for mark in marks if GROUPED[mark].fullmatch(digits)}
+
+
+def parse_number(cell: Any, mark: DecimalMark | None = None) -> float | None:
+    if is_missing(cell):
+        return None
+    if isinstance(cell, str):
+        cell, marks = _digits(cell), decimal_marks(cell)
+        if len(marks) == 2 and mark is None and ("," in cell or "." in cell):
+            raise Ambiguous("may hold a decimal mark or a thousands separator. Say --decimal point or comma")
+        if not marks or (mark and mark not in marks) or not any(map(str.isdigit, cell)):
+            raise BadCell("is not a number" + (f" with a decimal {mark}" if mark else ""))
+        cell = (
+            cell.replace(",", "")
+            if (mark or marks.pop()) == "point"
+            else cell.replace(".", "").replace(",", ".")
+        )
+    elif isinstance(cell, bool) or not isinstance(cell, int | float | Decimal):
+        raise BadCell("is not a number")
+    try:
+        number = float(cell)
+    except ValueError:
+        raise BadCell("is not a number") from None
+    if not math.isfinite(number):
+        raise BadCell("is not a finite number")
+    return number
+
+
+def parse_integer(cell: Any, mark: DecimalMark | None = None) -> int | None:
+    if isinstance(cell, str) and re.fullmatch(r"\s*[+-]?\d{1,19}\s*", cell):
+        cell = int(cell)
+    if type(cell) is int and -(2**63) <= cell < 2**63:
+        return cell
+    number = parse_number(cell, mark)
+    if number is not None and not (number.is_integer() and abs(number) < 2**53):
+        raise BadCell("is not a whole number that fits 64 bits, as this column's were in training")
+    return None if number is None else int(number)
+
+
+def parse_weight(cell: Any, mark: DecimalMark | None = None) -> float | None:
+    weight = parse_number(cell, mark)
+    if weight is not None and weight < 0:
+        raise BadCell("is negative. A weight is 0 or more")
+    return weight
+
+
+def parse_truth(cell: Any) -> bool | None:
+    if is_missing(cell):
+        return None
+    if (truth := TRUTH.get(label_key(cell))) is None:
+        raise BadCell("is neither yes nor no. Use 1/0, yes/no or true/false")
+    return bool(truth)
+
+
+def label_key(cell: Any) -> str:
+    """The form in which labels are compared: 1, 1.0 and "1,0" are one label."""
+    key = fold(parse_text(cell) or "")
+    return whole[1] if (whole := WHOLE.fullmatch(key)) else key
+
+
+class LabelParser:
+    def __init__(self, name: str, variable: Variable) -> None:
+        meanings = {UNKNOWN_NAME: UNKNOWN} | {outcome: code for code, outcome in enumerate(variable.outcomes)}
+        self._codes = dict.fromkeys(MISSING, UNKNOWN) | (TRUTH if variable.binary else {})
+        self._codes |= {label_key(outcome): code for outcome, code in meanings.items()}
+        self._codes |= {label_key(code): meanings[meaning] for code, meaning in variable.codes.items()}
+        self._problem = (
+            f"is not a label of {name}. Use one of {', '.join(variable.outcomes)}, leave it empty if unknown, "
+            f"or give its meaning under [variables.{name}.codes] in the schema"
+        )
+
+    def __call__(self, cell: Any) -> int:
+        if (code := self._codes.get(label_key(cell))) is None:
+            raise BadCell(self._problem)
+        return code
+
+
+def _digits(cell: str) -> str:
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", cell).replace("−", "-").replace("’", "'")
+    return re.sub(r"(?<=\d)[ '](?=\d{3}(?!\d))", "", cell.strip())

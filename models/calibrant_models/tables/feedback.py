@@ -1,0 +1,92 @@
+"""Right/wrong feedback on answers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_models.outcomes import UNKNOWN, ruled_out
+from calibrant_models.schema import Schema, fold
+from calibrant_models.tables.cells import (
+    BadCell,
+    LabelParser,
+    parse_number,
+    parse_text,
+    parse_truth,
+    parse_weight,
+)
+from calibrant_models.tables.reader import Chunk, Table
+from calibrant_models.tables.source import DecimalMark
+
+COLUMNS = ("variable", "answer", "correct")
+OPTIONAL_COLUMNS = ("chance", "weight")
+
+
+@dataclass(frozen=True)
+class Feedback:
+    variables: list[str]
+    answers: Ints
+    correct: Ints
+    chances: Floats  # that the answer was shown; 1 where not given
+    weights: Floats
+
+
+class FeedbackParser:
+    def __init__(self, schema: Schema) -> None:
+        self._names = {fold(name): name for name in schema.variables}
+        self.labels = {name: LabelParser(name, variable) for name, variable in schema.variables.items()}
+
+    def variable(self, cell: Any) -> str:
+        if (name := self._names.get(fold(parse_text(cell) or ""))) is None:
+            raise BadCell(f"is not a variable. Use one of {', '.join(self.labels)}")
+        return name
+
+    def answer(self, variable: str, cell: Any) -> int:
+        if (code := self.labels[variable](cell)) == UNKNOWN:
+            raise BadCell(f"is no answer. Give the class of {variable} that was shown")
+        return code
+
+
+def parse_correct(cell: Any) -> bool:
+    if (correct := parse_truth(cell)) is None:
+        raise BadCell("does not say whether the answer was right. Use true or false")
+    return correct
+
+
+def parse_chance(cell: Any, mark: DecimalMark | None = None) -> float:
+    chance = parse_number(cell, mark)
+    if chance is not None and not 0 < chance <= 1:
+        raise BadCell("is outside (0, 1]. Give the chance that the answer was shown, or leave it empty")
+    return chance or 1.0
+
+
+def feedback_codes(answers: Ints, correct: Ints, *, binary: bool) -> Ints:
+    """Of two classes, ruling one out names the other."""
+    return np.where(correct, answers, 1 - answers if binary else ruled_out(answers))
+
+
+def feedback_columns(table: Table) -> list[str]:
+    remedy = f"Feedback has the columns {', '.join(COLUMNS)} and, for sampled answers, chance."
+    return [
+        *(table.require(name, remedy) for name in COLUMNS),
+        *filter(None, map(table.find, OPTIONAL_COLUMNS)),
+    ]
+
+
+def read_feedback(table: Table, chunk: Chunk, schema: Schema) -> Feedback:
+    parser = FeedbackParser(schema)
+    variable, answer, correct = feedback_columns(table)[: len(COLUMNS)]
+    chance, weight = map(table.find, OPTIONAL_COLUMNS)
+    variables = table.parse(chunk, variable, parser.variable)
+    of_row = iter(variables)
+    answers = table.parse(chunk, answer, lambda cell: parser.answer(next(of_row), cell))
+    chances = table.parse_written(chunk, chance, parse_chance) if chance else [1.0] * len(variables)
+    weights = table.parse_written(chunk, weight, parse_weight) if weight else [None] * len(variables)
+    return Feedback(
+        variables,
+        np.array(answers),
+        np.array(table.parse(chunk, correct, parse_correct)),
+        np.array(chances),
+        np.array([1.0 if each is None else each for each in weights]),
+    )

@@ -1,0 +1,28 @@
+"""An Arrow table as JSON objects: the lines of a file, and the values of Kafka records."""
+
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+OPTIONS = orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z
+
+
+def json_rows(table: pa.Table) -> list[bytes]:
+    names, dumps = table.column_names, orjson.dumps
+    columns = [_values(column.combine_chunks()) for column in table.columns]
+    return [dumps(dict(zip(names, row, strict=True)), option=OPTIONS) for row in zip(*columns, strict=True)]
+
+
+def _values(array: pa.Array) -> list[Any]:
+    kind = array.type
+    if pa.types.is_struct(kind):
+        rows = zip(*map(_values, array.flatten()), strict=True)
+        names, valid = kind.names, _values(array.is_valid())
+        return [
+            dict(zip(names, row, strict=True)) if ok else None for row, ok in zip(rows, valid, strict=True)
+        ]
+    if pa.types.is_integer(kind) and array.null_count:
+        return list(array.to_pylist())
+    # Far faster than to_pylist. A null float becomes NaN, which orjson writes as null.
+    return list(array.to_numpy(zero_copy_only=False).tolist())

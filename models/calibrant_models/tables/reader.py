@@ -1,0 +1,113 @@
+"""The one way in which tables are read: in chunks, by tolerant column names, with errors that say where."""
+
+import difflib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+from calibrant_models.errors import UserError
+from calibrant_models.schema import fold
+from calibrant_models.tables.cells import Ambiguous, BadCell, decimal_marks
+from calibrant_models.tables.formats import Delimited, open_format
+from calibrant_models.tables.source import TableSource
+from calibrant_models.tables.times import date_orders, parse_time
+
+T = TypeVar("T")
+CHUNK_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Chunk:
+    before: int  # how many rows of data came earlier
+    numbers: Sequence[int]  # the rows, as an editor shows them
+    cells: dict[str, Sequence[Any]]
+
+
+class Table:
+    def __init__(self, source: TableSource, expected: Sequence[str] = ()) -> None:
+        self.source = source
+        self._format = open_format(source, expected)
+        self.names = self._format.names
+        self.untyped = isinstance(self._format, Delimited)
+        self._notations: dict[str, Any] = {}
+
+    def find(self, name: str) -> str | None:
+        """The table's own spelling of a column's name."""
+        found = [own for own in self.names if own == name] or [
+            own for own in self.names if fold(own) == fold(name)
+        ]
+        if len(found) > 1:
+            raise UserError(
+                f"{self.source.path} has {len(found)} columns named {name!r}. Rename or remove one."
+            )
+        return found[0] if found else None
+
+    def require(self, name: str, remedy: str) -> str:
+        if (found := self.find(name)) is not None:
+            return found
+        close = difflib.get_close_matches(name, self.names, 1)
+        listed = ", ".join(own[:40] for own in self.names[:30]) + (", …" if len(self.names) > 30 else "")
+        raise UserError(
+            f"{self.source.path} has no column {name!r}; it has {listed or 'none'}. "
+            + (f"Is it {close[0]!r}? " if close else "")
+            + remedy
+        )
+
+    def chunks(self, columns: Sequence[str], size: int | None = CHUNK_ROWS) -> Iterator[Chunk]:
+        columns = list(dict.fromkeys(columns))
+        rows, before = self._format.rows([self.names.index(name) for name in columns]), 0
+        while part := list(islice(rows, size)):
+            numbers, cells = zip(*part, strict=True)
+            yield Chunk(before, numbers, dict(zip(columns, zip(*cells, strict=True), strict=True)))
+            before += len(part)
+
+    def whole(self, columns: Sequence[str]) -> Chunk:
+        for chunk in self.chunks(columns, None):
+            return chunk
+        raise UserError(f"{self.source.path} has a header and no rows.")
+
+    def parse(self, chunk: Chunk, column: str, parser: Callable[[Any], T]) -> list[T]:
+        values = []
+        try:
+            for cell in chunk.cells[column]:
+                values.append(parser(cell))
+        except BadCell as problem:
+            raise self.error(chunk, len(values), column, str(problem)) from None
+        return values
+
+    def parse_written(self, chunk: Chunk, column: str, parser: Callable[[Any, Any], T]) -> list[T]:
+        """Parse times or numbers, whose notation the user or the rest of the column may have to settle."""
+        timed = parser is parse_time
+        given = self.source.date_order if timed else self.source.decimal
+
+        def parse(cell: Any) -> T:
+            try:
+                return parser(cell, given)
+            except Ambiguous:
+                if column not in self._notations:
+                    self._notations[column] = self._notation(column, timed)
+                return parser(cell, self._notations[column])
+
+        return self.parse(chunk, column, parse)
+
+    def error(self, chunk: Chunk, row: int, column: str, problem: str) -> UserError:
+        cell = chunk.cells[column][row]
+        shown = "an empty cell" if cell in (None, "") else repr(cell)[:80]
+        return UserError(
+            f"{self.source.path}, row {chunk.numbers[row]}, column {column!r}: {shown} {problem}."
+        )
+
+    def _notation(self, column: str, timed: bool) -> str | None:
+        """The one notation under which every cell of the column reads, if there is just one."""
+        readings: Callable[[Any], set[Any]] = date_orders if timed else decimal_marks
+        left = readings("")
+        commas = False
+        for chunk in self.chunks([column]):
+            for cell in chunk.cells[column]:
+                left &= readings(cell) or left
+                commas = commas or "," in str(cell)
+        # 1.234 is a fraction, except in the semicolon files of countries that write 1,234 for it.
+        if len(left) == 2 and not timed and not commas and getattr(self._format, "delimiter", "") != ";":
+            return "point"
+        return left.pop() if len(left) == 1 else None

@@ -1,0 +1,95 @@
+"""A labelled table, checked, tokenized and split for training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from calibrant_kernels.arrays import Ints
+from calibrant_models.card import output_columns
+from calibrant_models.encoders.text import MOST_FOREIGN_SHARE, TextReader, Tokens, foreign_share
+from calibrant_models.errors import UserError
+from calibrant_models.evaluation.diagnostics import conflict_notes, text_notes
+from calibrant_models.evaluation.evaluate import RANDOM_SAMPLING
+from calibrant_models.schema import MULTILINGUAL_ENCODER, Schema
+from calibrant_models.status import Status
+from calibrant_models.tables.kept import KeptType
+from calibrant_models.tables.labelled import Labelled, label_columns, read_labelled
+from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.source import TableSource
+from calibrant_models.training.parts import Parts, duplicate_groups, parse_part, split
+
+
+@dataclass(frozen=True)
+class Dataset:
+    data: Labelled
+    kept: dict[str, KeptType]
+    tokens: Tokens
+    parts: Parts
+    notes: list[str]
+
+
+def read_dataset(
+    schema: Schema, source: TableSource, reader: TextReader, seed: int, by_time: bool
+) -> Dataset:
+    table = ReportTable(source, schema.columns)
+    output_columns(schema, table.kept, None, raw=True)  # names that clash are refused before any training
+    for name in schema.variables.keys() - label_columns(table, schema).keys():
+        table.table.require(schema.label_column(name), f"Add it, or set `column` under [variables.{name}].")
+    part_column = schema.columns.split and table.table.require(
+        schema.columns.split, "It is the schema's split."
+    )
+    data = read_labelled(table, schema, [part_column] if part_column else [])
+    tokens = reader.read(data.reports.texts)
+    _check_readable(schema.text.encoder, data.reports.texts, tokens)
+    usable = (tokens.status == Status.OK) & (data.labels >= 0).any(axis=1)
+    _check_variety(schema, data.labels[usable], source)
+    texts = [reader.normalise(text) for text in data.reports.texts]
+    parts = split(
+        duplicate_groups(data.reports.ids, texts),
+        usable,
+        data.weights > 0,
+        seed,
+        given=np.array(table.table.parse(data.chunk, part_column, parse_part)) if part_column else None,
+        times=_times(data, source) if by_time else None,
+    )
+    notes = [
+        *data.notes,
+        *text_notes(tokens.status, tokens.truncated, schema.text.max_tokens),
+        *conflict_notes(schema, data.reports.ids, texts, data.labels),
+    ]
+    if parts.dropped:
+        notes.append(
+            f"{parts.dropped:,} rows repeat the id or text of a row in an earlier part, and are left out."
+        )
+    return Dataset(data, table.kept, tokens, parts, notes + [RANDOM_SAMPLING] * (not data.weighted))
+
+
+def _check_readable(encoder: str, texts: Sequence[str | None], tokens: Tokens) -> None:
+    if encoder != MULTILINGUAL_ENCODER and (share := foreign_share(texts, tokens)) > MOST_FOREIGN_SHARE:
+        raise UserError(
+            f"{share:.0%} of the texts are unreadable to the encoder {encoder}. "
+            f'Use one that knows their script: encoder = "{MULTILINGUAL_ENCODER}" under [text] in the schema.'
+        )
+
+
+def _check_variety(schema: Schema, labels: Ints, source: TableSource) -> None:
+    for (name, variable), codes in zip(schema.variables.items(), labels.T, strict=True):
+        seen = [variable.outcomes[code] for code in np.unique(codes[codes >= 0])]
+        if len(seen) < 2:
+            found = f"only one class, {seen[0]!r}" if seen else "no labels"
+            raise UserError(
+                f"{source.path}: {name} has {found}, so nothing can be learned. Add labels of another class or "
+                f'drop the variable. If an empty cell means no, say codes = {{ "" = "no" }} under [variables.{name}].'
+            )
+
+
+def _times(data: Labelled, source: TableSource) -> Ints:
+    times = data.reports.fields["time"]
+    if times.null_count:
+        row = data.chunk.numbers[int(times.is_null().to_numpy().argmax())]
+        raise UserError(
+            f"{source.path}, row {row} has no time. To split by time, the schema's time column needs one in each row."
+        )
+    return np.asarray(times.cast(pa.int64()).to_numpy())

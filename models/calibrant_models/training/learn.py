@@ -1,0 +1,147 @@
+"""Updating a bundle's head from right/wrong feedback."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.calibration.fitted import Calibration
+from calibrant_models.calibration.selection import FOLDS, clearly_worse
+from calibrant_models.encoders.head import Head
+from calibrant_models.errors import UserError
+from calibrant_models.outcomes import label_losses
+from calibrant_models.progress import Progress, silent
+from calibrant_models.schema import Variable
+from calibrant_models.scoring import Model
+from calibrant_models.tables.feedback import feedback_codes, feedback_columns, read_feedback
+from calibrant_models.tables.reader import Chunk
+from calibrant_models.tables.reports import Reports, ReportTable
+from calibrant_models.tables.source import TableSource
+from calibrant_models.training.calibrate import calibrate_variable
+from calibrant_models.training.linear import Features, Problem, fit_linear
+from calibrant_models.training.objectives import Objective, log_loss, rlcd
+from calibrant_models.training.parts import duplicate_groups, group_folds
+from calibrant_models.training.update import Update, compare, conclude
+
+Method = Literal["likelihood", "rlcd"]
+LEAST_ANSWERS = 50
+TEST_FOLDS = 8  # one of them decides whether the new head is better
+LEAST_CHANCE = 0.02  # caps RLCD's importance weights at 50
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The feedback on one variable."""
+
+    embeddings: Floats
+    codes: Ints
+    importance: Floats  # in the head's loss
+    weights: Floats  # sampling weights, for calibration
+    groups: Ints
+
+
+def learn(
+    model: Model,
+    source: TableSource,
+    texts: TableSource | None,
+    method: Method,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> Update:
+    """`texts` is a table of reports to join by id, for feedback that does not carry its texts."""
+    bundle, schema = model.bundle, model.bundle.schema
+    table = ReportTable(source, schema.columns, {}, need_text=texts is None)
+    chunk = table.table.whole([*table.columns, *feedback_columns(table.table)])
+    reports, feedback = table.reports(chunk), read_feedback(table.table, chunk, schema)
+    narratives = (
+        reports.texts
+        if texts is None
+        else _join(table, chunk, reports, ReportTable(texts, schema.columns, {}))
+    )
+    encoded = model.network.encode_all(narratives, progress)
+    ids = reports.ids
+    groups = duplicate_groups(ids, [model.network.reader.normalise(text) for text in narratives])
+    notes = (
+        [f"{(~encoded.ok).sum():,} rows have no readable text, and are left out."]
+        if not encoded.ok.all()
+        else []
+    )
+    # An answer that is judged again is a correction, not more evidence.
+    latest = {key: row for row, key in enumerate(zip(feedback.variables, ids, feedback.answers, strict=True))}
+
+    weight, bias, reference = (
+        bundle.head.weight.copy(),
+        bundle.head.bias.copy(),
+        bundle.held_out.logits.copy(),
+    )
+    calibrations, comparisons = dict(bundle.calibrations), {}
+    for name, variable in schema.variables.items():
+        rows = np.array([row for key, row in latest.items() if key[0] == name and encoded.ok[row]], np.int64)
+        if len(set(groups[rows][feedback.weights[rows] > 0])) < LEAST_ANSWERS:
+            notes += (
+                [f"{name} has fewer than {LEAST_ANSWERS} answers, and is unchanged."] if len(rows) else []
+            )
+            continue
+        codes = feedback_codes(feedback.answers[rows], feedback.correct[rows], binary=variable.binary)
+        # Feedback on a binary variable is a full label, whichever answer was shown.
+        by_rlcd = method == "rlcd" and not variable.binary
+        importance = 1 / np.maximum(feedback.chances[rows], LEAST_CHANCE) if by_rlcd else np.ones(len(rows))
+        answers = Answers(encoded.embeddings[rows], codes, importance, feedback.weights[rows], groups[rows])
+        span, test = schema.spans[name], (group_folds(groups[rows], TEST_FOLDS, seed) == 0)
+        prior = Head(weight[:, span], bias[span])
+        head, calibration, logits = update_head(
+            variable, prior, answers, ~test, rlcd if by_rlcd else log_loss
+        )
+        test &= answers.weights > 0
+        old = calibrations[name].apply(encoded.logits[rows[test], span])
+        new, y, w = (
+            calibration.apply(head.logits(answers.embeddings[test])),
+            codes[test],
+            answers.weights[test],
+        )
+        better = clearly_worse(label_losses(old, y), label_losses(new, y), w, 1)
+        comparisons[name] = compare(old, new, y, w, better)
+        if better:
+            weight[:, span], bias[span], calibrations[name] = head.weight, head.bias, calibration
+            reference[:, span] = np.random.default_rng(seed).choice(logits, len(reference)).round(4)
+    if not comparisons:
+        raise UserError(
+            f"{source.path}: learning needs {LEAST_ANSWERS} answers on different texts for some variable."
+        )
+    held_out = bundle.held_out.model_copy(update={"logits": reference})
+    changed = replace(bundle, head=Head(weight, bias), calibrations=calibrations, held_out=held_out)
+    return conclude(bundle, changed, "learned", comparisons, notes)
+
+
+def update_head(
+    variable: Variable, prior: Head, answers: Answers, rows: Bools, objective: Objective
+) -> tuple[Head, Calibration, Floats]:
+    """A head near the prior, its calibration, and the cross-fitted logits on which that was fitted."""
+    fold = group_folds(answers.groups, FOLDS, 1)
+    problem = Problem(Features.of(answers.embeddings), prior, answers.codes, answers.importance, objective)
+    folds = [(rows & (fold != each), rows & (fold == each)) for each in range(FOLDS)]
+    head, logits = fit_linear(problem, prior.logits(answers.embeddings), folds, rows)
+    return (
+        head,
+        calibrate_variable(variable, logits[rows], answers.codes[rows], answers.weights[rows]),
+        logits[rows],
+    )
+
+
+def _join(feedback: ReportTable, chunk: Chunk, reports: Reports, source: ReportTable) -> list[str | None]:
+    for table in (feedback, source):
+        if not table.id_columns:
+            raise UserError(
+                f"{table.table.source.path} has no ids to join on. Name their column with --id-column."
+            )
+    ids = reports.ids
+    wanted = set(ids)
+    found = {
+        id_: text for each in source for id_, text in zip(each.ids, each.texts, strict=True) if id_ in wanted
+    }
+    for row, id_ in enumerate(ids):
+        if id_ not in found:
+            problem = f"is not an id in {source.table.source.path}. Correct it, or remove the row"
+            raise feedback.table.error(chunk, row, feedback.id_columns[0], problem)
+    return [found[id_] for id_ in ids]

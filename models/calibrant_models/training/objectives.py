@@ -1,0 +1,49 @@
+"""Losses for a linear head. Each takes logits and label codes, and gives each row's loss and its gradient.
+
+For right/wrong feedback, a right answer is coded as its class and a wrong one as that class ruled out.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_models.calibration.likelihood import all_logits, partial_log_loss, softmax
+from calibrant_models.outcomes import possible_classes, ruled_out
+
+Objective = Callable[[Floats, Ints], tuple[Floats, Floats]]
+
+
+def log_loss(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """On feedback this is the partial-label likelihood: −log p_a if right, −log(1 − p_a) if wrong."""
+    return partial_log_loss(z, possible_classes(codes, max(z.shape[1], 2)))
+
+
+def brier_loss(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    p = softmax(all_logits(z))[0]
+    error = p - possible_classes(codes, p.shape[1])
+    gradient = 2 * p * (error - (error * p).sum(axis=1, keepdims=True))
+    return (error**2).sum(axis=1), gradient[:, -z.shape[1] :]
+
+
+def rlcd(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """The policy gradient with reward c − p_a. Weight each row by 1/μ_a, the chance that a was shown.
+
+    (p_a/μ_a)·(c − p_a)·∇log p_a is minus the gradient of (c − p_a)²/2μ_a, so that is the loss.
+    """
+    chance, gradient = _answer_probability(z, codes)
+    reward = (codes >= 0) - chance
+    return reward**2 / 2, -reward[:, None] * gradient
+
+
+def plain_reward(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """The policy gradient with reward c, which drives the top probability to 1. A baseline for comparison."""
+    chance, gradient = _answer_probability(z, codes)
+    return 1 - (codes >= 0) * chance, np.where(codes[:, None] >= 0, -gradient, 0)
+
+
+def _answer_probability(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    p = softmax(all_logits(z))[0]
+    answered = np.where(codes >= 0, codes, ruled_out(codes))[:, None] == np.arange(p.shape[1])
+    chance = p[answered]
+    return chance, (chance[:, None] * (answered - p))[:, -z.shape[1] :]

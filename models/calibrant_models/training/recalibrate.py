@@ -1,0 +1,68 @@
+"""New calibrators on the same encoder. A variable whose new map is no better keeps its old one."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from calibrant_kernels.arrays import Ints
+from calibrant_models.bundle import Bundle
+from calibrant_models.calibration.selection import FOLDS, clearly_worse
+from calibrant_models.errors import UserError
+from calibrant_models.evaluation.evaluate import Sample
+from calibrant_models.outcomes import UNKNOWN, label_losses
+from calibrant_models.progress import Progress, silent
+from calibrant_models.scoring import Model
+from calibrant_models.tables.labelled import read_labelled
+from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.source import TableSource
+from calibrant_models.training.calibrate import calibrate_variable
+from calibrant_models.training.parts import duplicate_groups, group_folds
+from calibrant_models.training.update import Update, compare, conclude
+
+LEAST_LABELS = 50
+
+
+def recalibrate_from_table(model: Model, source: TableSource, progress: Progress = silent) -> Update:
+    bundle = model.bundle
+    data = read_labelled(ReportTable(source, bundle.schema.columns, bundle.kept), bundle.schema)
+    if (weight := bundle.schema.columns.weight) and not data.weighted:
+        raise UserError(
+            f"{source.path} has no column {weight!r}, and the bundle is calibrated with those sampling weights. "
+            "Add it, with 1 in each row if the rows are a random sample."
+        )
+    encoded = model.network.encode_all(data.reports.texts, progress)
+    sample = Sample(data.reports.ids, encoded.logits, data.labels, data.weights * encoded.ok)
+    groups = duplicate_groups(
+        sample.ids, [model.network.reader.normalise(text) for text in data.reports.texts]
+    )
+    update = recalibrate(bundle, sample, groups, progress)
+    return replace(update, notes=[*data.notes, *update.notes])
+
+
+def recalibrate(bundle: Bundle, sample: Sample, groups: Ints, progress: Progress = silent) -> Update:
+    """Each row is judged by a map that was fitted without it, or any row of its group."""
+    calibrations, comparisons, scarce = dict(bundle.calibrations), {}, []
+    for done, (name, codes) in enumerate(zip(bundle.schema.variables, sample.labels.T, strict=True), 1):
+        rows = np.flatnonzero((codes != UNKNOWN) & (sample.weights > 0))
+        if len(set(groups[rows])) < LEAST_LABELS:
+            scarce.append(f"{name} ({len(rows)})")
+            continue
+        z, y, w = sample.logits[rows, bundle.schema.spans[name]], codes[rows], sample.weights[rows]
+        old, fold = bundle.calibrations[name].apply(z), group_folds(groups[rows], FOLDS, 0)
+        new = np.empty_like(old)
+        for held in (fold == each for each in range(FOLDS)):
+            new[held] = calibrate_variable(bundle.schema.variables[name], z[~held], y[~held], w[~held]).apply(
+                z[held]
+            )
+        better = clearly_worse(label_losses(old, y), label_losses(new, y), w, 1)
+        comparisons[name] = compare(old, new, y, w, better)
+        if better:
+            calibrations[name] = calibrate_variable(bundle.schema.variables[name], z, y, w)
+        progress("Calibrating", done, len(calibrations))
+    if not comparisons:
+        raise UserError(
+            f"Recalibrating needs {LEAST_LABELS} labels of a variable. There are: {', '.join(scarce)}."
+        )
+    notes = [f"Fewer than {LEAST_LABELS} labels, so unchanged: {', '.join(scarce)}."] if scarce else []
+    changed = replace(bundle, calibrations=calibrations)
+    return conclude(bundle, changed, "recalibrated", comparisons, notes)

@@ -1,0 +1,38 @@
+"""Labels laid out like the logits that are trained to predict them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.schema import Schema
+
+Loss = Literal["log", "brier"]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Two rows × logits matrices: the probabilities to aim at, and where they are known."""
+
+    values: Floats
+    known: Bools
+
+    @classmethod
+    def of(cls, schema: Schema, labels: Ints) -> "Targets":
+        values = np.zeros((len(labels), schema.width), np.float32)
+        known = np.zeros(values.shape, bool)
+        for codes, span in zip(labels.T, schema.spans.values(), strict=True):
+            width = span.stop - span.start
+            values[:, span] = codes[:, None] == (np.arange(width) if width > 1 else 1)
+            known[:, span] = codes[:, None] >= 0
+        return cls(values, known)
+
+    def __getitem__(self, rows: Ints) -> "Targets":
+        return Targets(self.values[rows], self.known[rows])
+
+    def prevalence_bias(self, schema: Schema) -> Floats:
+        """The logit, or log, of each class's prevalence."""
+        rate = (self.values.sum(axis=0) + 0.5) / (self.known.sum(axis=0) + 1)
+        binary = np.concatenate([[v.binary] * v.width for v in schema.variables.values()])
+        return np.asarray(np.log(rate) - np.where(binary, np.log1p(-rate), 0), np.float32)

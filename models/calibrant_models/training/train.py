@@ -1,0 +1,119 @@
+"""From a schema and a labelled table to a bundle and its test figures."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_models.bundle import Bundle, HeldOut
+from calibrant_models.encoders.backend import embed
+from calibrant_models.encoders.choice import open_backend
+from calibrant_models.encoders.head import Head
+from calibrant_models.encoders.text import TextReader
+from calibrant_models.encoders.weights import EncoderWeights, load_pretrained
+from calibrant_models.errors import require_extra
+from calibrant_models.evaluation.evaluate import Evaluation, Questions, Sample, evaluate
+from calibrant_models.network import TEXTS_A_STEP
+from calibrant_models.probes import make_probes
+from calibrant_models.progress import Progress, silent
+from calibrant_models.schema import Schema
+from calibrant_models.status import Status
+from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.source import TableSource
+from calibrant_models.training.calibrate import calibrate
+from calibrant_models.training.dataset import Dataset, read_dataset
+from calibrant_models.training.frozen import Fitted, fit_frozen
+from calibrant_models.training.parts import Part
+from calibrant_models.training.targets import Loss, Targets
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: Literal["full", "frozen", "fast"] = "full"
+    encoder: str | None = None
+    seed: int = 0
+    loss: Loss = "log"
+    by_time: bool = False
+    unlabelled: TableSource | None = None
+
+
+def train(
+    schema: Schema, source: TableSource, options: Options, progress: Progress = silent
+) -> tuple[Bundle, Evaluation]:
+    if options.mode != "frozen":
+        require_extra("train", "Fine-tuning (any training without --frozen)")
+    name = options.encoder or schema.text.encoder
+    encoder = load_pretrained(name)
+    window = min(schema.text.max_tokens, encoder.architecture.max_position_embeddings)
+    schema = schema.model_copy(
+        update={"text": schema.text.model_copy(update={"encoder": name, "max_tokens": window})}
+    )
+    reader = TextReader(encoder.tokenizer_json, schema.text)
+    dataset = read_dataset(schema, source, reader, options.seed, options.by_time)
+    data, parts = dataset.data, dataset.parts
+    if options.mode == "frozen":
+        embeddings = _embed(encoder, dataset, np.flatnonzero(parts.of_row != Part.UNUSED), progress)
+        fitted = fit_frozen(schema, embeddings, data.labels, parts, options.loss, progress)
+    else:
+        encoder, head = _tune(schema, encoder, reader, dataset, options, progress)
+        embeddings = _embed(encoder, dataset, parts.rows(Part.CALIBRATION, Part.TEST), progress)
+        fitted = Fitted(head, head.logits(embeddings), parts.rows(Part.CALIBRATION))
+    rows, test = fitted.calibration_rows, parts.rows(Part.TEST)
+    calibrations = calibrate(schema, fitted.logits[rows], data.labels[rows], data.weights[rows])
+    honest = np.r_[rows[data.weights[rows] > 0], test]
+    unscored = float(np.mean(dataset.tokens.status != Status.OK))
+    held_out = HeldOut.sample(fitted.logits[honest], data.weights[honest], unscored)
+    probes = make_probes(encoder, schema.text)
+    bundle = Bundle(schema, dataset.kept, encoder, fitted.head, calibrations, probes, held_out, {})
+    ids = data.reports.ids
+    sample = Sample([ids[row] for row in test], fitted.logits[test], data.labels[test], data.weights[test])
+    evaluation = evaluate(bundle, sample, Questions(), dataset.notes)
+    training = {
+        "mode": options.mode,
+        "loss": options.loss,
+        "seed": options.seed,
+        "weighted": data.weighted,
+        "cross_fitted": len(rows) > len(parts.rows(Part.CALIBRATION)),
+        "rows": {part.name.lower(): len(parts.rows(part)) for part in Part},
+    }
+    bundle = replace(bundle, figures={"training": training, "test": evaluation.headline()})
+    return bundle, replace(evaluation, bundle=bundle.id)
+
+
+def _embed(encoder: EncoderWeights, dataset: Dataset, rows: Ints, progress: Progress) -> Floats:
+    """With the backend that will serve, so that the calibrators see the logits that they will be given."""
+    backend = open_backend("auto", encoder)
+    embeddings = np.zeros((len(dataset.tokens.ids), backend.hidden_size), np.float32)
+    for start in range(0, len(rows), TEXTS_A_STEP):
+        step = rows[start : start + TEXTS_A_STEP]
+        embeddings[step] = embed(backend, [dataset.tokens.ids[row] for row in step])
+        progress("Encoding", start + len(step), len(rows))
+    return embeddings
+
+
+def _tune(
+    schema: Schema,
+    encoder: EncoderWeights,
+    reader: TextReader,
+    dataset: Dataset,
+    options: Options,
+    progress: Progress,
+) -> tuple[EncoderWeights, Head]:
+    from calibrant_models.training.finetune import Examples
+    from calibrant_models.training.tuned import Tuning
+
+    unlabelled = []
+    if options.unlabelled:
+        known = set(map(reader.normalise, dataset.data.reports.texts))  # held-out texts must stay unseen
+        for reports in ReportTable(options.unlabelled, schema.columns, {}):
+            fresh = [text for text in reports.texts if reader.normalise(text) not in known]
+            unlabelled += [ids for ids in reader.read(fresh).ids if len(ids)]
+    targets = Targets.of(schema, dataset.data.labels)
+    training, validation = (
+        Examples([dataset.tokens.ids[row] for row in rows], targets[rows])
+        for rows in map(dataset.parts.rows, (Part.TRAIN, Part.VALIDATION))
+    )
+    tuning = Tuning(schema, training, validation, options.loss, options.seed, progress)
+    tuned = tuning.full(encoder)
+    return tuning.distil(*tuned, unlabelled) if options.mode == "fast" else tuned

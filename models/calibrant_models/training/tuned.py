@@ -1,0 +1,57 @@
+"""The two recipes that change the encoder: fine-tuning it, and distilling the result into a smaller one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrant_kernels.arrays import Ints
+from calibrant_models.calibration.maps import uncalibrated
+from calibrant_models.encoders.backend import embed
+from calibrant_models.encoders.choice import open_backend
+from calibrant_models.encoders.head import Head
+from calibrant_models.encoders.weights import EncoderWeights
+from calibrant_models.progress import Progress
+from calibrant_models.schema import Schema
+from calibrant_models.training.finetune import Examples, Recipe, finetune
+from calibrant_models.training.shrink import shrink
+from calibrant_models.training.targets import Loss, Targets
+
+TEACHER_EPOCHS, TEACHER_RATE = 3, 1.5e-4
+STUDENT_EPOCHS, STUDENT_RATE = 4, 3e-4
+STUDENT_LAYERS, STUDENT_WIDTH = 2, 0.5  # the width is the share of feed-forward units kept
+LABEL_SHARE = 0.5  # of a student's target; the rest is the teacher's probability
+
+
+@dataclass(frozen=True)
+class Tuning:
+    schema: Schema
+    train: Examples
+    validation: Examples
+    loss: Loss
+    seed: int
+    progress: Progress
+
+    def full(self, pretrained: EncoderWeights) -> tuple[EncoderWeights, Head]:
+        weight = np.zeros((pretrained.architecture.hidden_size, self.schema.width), np.float32)
+        start = Head(weight, self.train.targets.prevalence_bias(self.schema))
+        recipe = Recipe("Fine-tuning", TEACHER_EPOCHS, TEACHER_RATE, self.loss, self.seed)
+        return finetune(pretrained, start, self.schema, self.train, self.validation, recipe, self.progress)
+
+    def distil(
+        self, teacher: EncoderWeights, head: Head, unlabelled: Sequence[Ints]
+    ) -> tuple[EncoderWeights, Head]:
+        """The student imitates the teacher's embeddings and probabilities, and sees the labels too."""
+        ids, labels = [*self.train.ids, *unlabelled], self.train.targets
+        embeddings = embed(open_backend("auto", teacher), ids)
+        logits = head.logits(embeddings)
+        soft = np.hstack([uncalibrated(logits[:, span]) for span in self.schema.spans.values()]).astype(
+            np.float32
+        )
+        soft[: len(labels.values)] += (
+            LABEL_SHARE * labels.known * (labels.values - soft[: len(labels.values)])
+        )
+        examples = Examples(ids, Targets(soft, np.ones(soft.shape, bool)), embeddings)
+        student = shrink(teacher, STUDENT_LAYERS, int(STUDENT_WIDTH * teacher.architecture.intermediate_size))
+        recipe = Recipe("Distilling", STUDENT_EPOCHS, STUDENT_RATE, self.loss, self.seed)
+        return finetune(student, head, self.schema, examples, self.validation, recipe, self.progress)
