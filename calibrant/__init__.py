@@ -1,0 +1,31 @@
+"""Calibrated probabilities from incident narratives.
+
+Each name is imported on first use, so that the calibration core loads no encoder or Kafka library.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from calibrant import metrics
+    from calibrant_models.calibration.estimator import Calibrator
+    from calibrant_models.errors import UserError
+    from calibrant_models.scoring import Model
+    from calibrant_models.scoring import load_model as load
+
+__all__ = ["Calibrator", "Model", "UserError", "load", "metrics"]
+_HOMES = {
+    "Calibrator": ("calibrant_models.calibration.estimator", "Calibrator"),
+    "Model": ("calibrant_models.scoring", "Model"),
+    "UserError": ("calibrant_models.errors", "UserError"),
+    "load": ("calibrant_models.scoring", "load_model"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return importlib.import_module("calibrant.metrics")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'calibrant' has no attribute {name!r}")
+    module, own_name = _HOMES[name]
+    return getattr(importlib.import_module(module), own_name)

@@ -1,6 +1,7 @@
 """A bundle: a folder that binds an encoder to its calibrators, so that neither is deployed alone."""
 
 import hashlib
+import os
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,9 +56,7 @@ class HeldOut(Stored):
     def sample(cls, logits: Floats, weights: Floats, unscored_share: float) -> "HeldOut":
         rows = np.random.default_rng(0).permutation(len(logits))[:REFERENCE_ROWS]
         large = float(np.quantile(weights, 0.99))
-        return cls(
-            logits=logits[rows].astype(np.float64).round(4), unscored_share=unscored_share, large_weight=large
-        )
+        return cls(logits=logits[rows].astype(np.float64).round(4), unscored_share=unscored_share, large_weight=large)
 
 
 @dataclass(frozen=True)
@@ -86,15 +85,12 @@ class Bundle:
 
     def probabilities(self, logits: Floats) -> Floats:
         """Calibrated, in the layout of the logits."""
-        return np.hstack(
-            [self.calibrations[name].apply(logits[:, span]) for name, span in self.schema.spans.items()]
-        )
+        return np.hstack([self.calibrations[name].apply(logits[:, span]) for name, span in self.schema.spans.items()])
 
     def card(self, policy: Policy | None = None) -> Card:
         p, rules = self.probabilities(self.held_out.logits), {} if policy is None else policy.root
         shares = {
-            name: np.bincount(rule.decide(p[:, self.schema.spans[name]]), minlength=len(rule.actions))
-            / len(p)
+            name: np.bincount(rule.decide(p[:, self.schema.spans[name]]), minlength=len(rule.actions)) / len(p)
             for name, rule in rules.items()
             if rule.actions
         }
@@ -156,6 +152,9 @@ def check_replaceable(path: Path) -> None:
     """A bundle may take the place of another, but of nothing else."""
     if path.exists() and (not path.is_dir() or {f.name for f in path.iterdir()} - {*FILES, MANIFEST, REPORT}):
         raise UserError(f"{path} exists and is not just a bundle, so it is left alone. Choose another --out.")
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise UserError(f"The folder of {path} is not writable. Choose another --out.")
 
 
 def load_bundle(path: Path) -> Bundle:
@@ -178,17 +177,12 @@ def load_bundle(path: Path) -> Bundle:
         return content
 
     try:
-        schema, calibrators = (
-            Schema.model_validate(manifest["schema"]),
-            orjson.loads(verified("calibrators.json")),
-        )
+        schema, calibrators = (Schema.model_validate(manifest["schema"]), orjson.loads(verified("calibrators.json")))
         architecture = Architecture(**orjson.loads(verified("encoder.json")))
         return Bundle(
             schema,
             manifest["kept"],
-            EncoderWeights(
-                architecture, load(verified("encoder.safetensors")), verified("tokenizer.json").decode()
-            ),
+            EncoderWeights(architecture, load(verified("encoder.safetensors")), verified("tokenizer.json").decode()),
             Head(**load(verified("head.safetensors"))),
             {name: Calibration.model_validate(calibrators[name]) for name in schema.variables},
             Probes.model_validate_json(verified("probes.json")),
@@ -199,9 +193,7 @@ def load_bundle(path: Path) -> Bundle:
     except UserError:
         raise
     except (KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"The bundle {path} is damaged or incomplete ({error!r}). Copy or train it again."
-        ) from None
+        raise UserError(f"The bundle {path} is damaged or incomplete ({error!r}). Copy or train it again.") from None
 
 
 def _sha256(content: bytes) -> str:

@@ -80,10 +80,7 @@ def card_key(bundle: str, policy: str | None) -> str:
 
 
 def parquet_metadata(cards: list[Card]) -> dict[bytes, bytes]:
-    return {
-        FORMAT_KEY: str(FORMAT).encode(),
-        CARDS_KEY: "\n".join(c.model_dump_json() for c in cards).encode(),
-    }
+    return {FORMAT_KEY: str(FORMAT).encode(), CARDS_KEY: "\n".join(c.model_dump_json() for c in cards).encode()}
 
 
 def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bool) -> pa.Schema:
@@ -93,9 +90,7 @@ def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bo
     for name, variable in schema.variables.items():
         probability = number if variable.binary else pa.struct([(each, number) for each in variable.classes])
         own = {CALIBRATED: probability} | ({RAW: probability} if raw else {})
-        own |= (
-            {"_low": number, "_high": number} if variable.binary else {"_answer": text, "_confidence": number}
-        )
+        own |= {"_low": number, "_high": number} if variable.binary else {"_answer": text, "_confidence": number}
         if variable.kind == "ordinal":
             own["_expected"] = number
         if policy is not None and (rule := policy.root.get(name)):
@@ -106,9 +101,7 @@ def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bo
     [(commonest, times)] = Counter(map(fold, columns.names)).most_common(1)
     if times > 1:
         name = next(name for name in columns.names if fold(name) == commonest)
-        raise UserError(
-            f"The output would have two columns named {name!r}. Rename the kept column or the variable."
-        )
+        raise UserError(f"The output would have two columns named {name!r}. Rename the kept column or the variable.")
     return columns
 
 

@@ -28,10 +28,7 @@ TIME_NAME = re.compile(r"time|date|日期|时间|日時|日付")
 
 
 def template(name: str) -> str:
-    known = {
-        file.name.removesuffix(".toml"): file
-        for file in (resources.files(__package__) / "templates").iterdir()
-    }
+    known = {file.name.removesuffix(".toml"): file for file in (resources.files(__package__) / "templates").iterdir()}
     if name not in known:
         raise UserError(f"There is no template {name!r}. Use one of: {', '.join(known)}.")
     return known[name].read_text("utf-8")
@@ -46,18 +43,13 @@ def draft_schema(source: TableSource, template_name: str | None = None) -> str:
         max(cells, key=lambda name: sum(map(len, cells[name])) * len(set(cells[name])))
     ]
     others = [name for name in cells if name not in (*text, REASON, REVIEW_WEIGHT)]
-    ids = [table.require(name, "Check --id-column.") for name in source.id_columns] or _id_column(
-        cells, others
-    )
+    ids = [table.require(name, "Check --id-column.") for name in source.id_columns] or _id_column(cells, others)
     times = [name for name in others if name not in ids and _holds_times(name, cells[name])]
     time = sorted(times, key=lambda name: not TIME_NAME.search(fold(name)))[:1]
     columns: dict[str, Any] = {
         key: n[0] if len(n) == 1 else n for key, n in {"id": ids, "text": text, "time": time}.items() if n
     }
-    blocks = [
-        tomli_w.dumps({"columns": columns}),
-        tomli_w.dumps({"text": {"encoder": _encoder(cells, text)}}),
-    ]
+    blocks = [tomli_w.dumps({"columns": columns}), tomli_w.dumps({"text": {"encoder": _encoder(cells, text)}})]
     rest = [name for name in others if name not in (*ids, *times)]
     if template_name:
         blocks.append(tomli_w.dumps({"variables": tomllib.loads(template(template_name))["variables"]}))
@@ -72,17 +64,13 @@ def draft_schema(source: TableSource, template_name: str | None = None) -> str:
         rest = [name for name in rest if name not in variables]
     if rest:
         blocks[0] += f"# Other columns, for keep = [...] or weight: {', '.join(map(repr, rest))}\n"
-    drafted = "\n".join(
-        ["# A draft: remove what you do not want predicted, and describe the rest.\n", *blocks]
-    )
+    drafted = "\n".join(["# A draft: remove what you do not want predicted, and describe the rest.\n", *blocks])
     Schema.model_validate(tomllib.loads(drafted))
     return drafted
 
 
 def _shown(cell: Any) -> str:
-    return (
-        "" if is_missing(cell) or isinstance(cell, list | dict | bytes) else (parse_text(cell) or "").strip()
-    )
+    return "" if is_missing(cell) or isinstance(cell, list | dict | bytes) else (parse_text(cell) or "").strip()
 
 
 def _id_column(cells: dict[str, list[str]], names: Sequence[str]) -> list[str]:
@@ -90,16 +78,13 @@ def _id_column(cells: dict[str, list[str]], names: Sequence[str]) -> list[str]:
     filled = [name for name in names if all(cells[name])]
     unique = [name for name in filled if len(set(cells[name])) >= 0.95 * len(cells[name])]
     first = [name for name in unique if name == next(iter(cells)) and not _holds_times(name, cells[name])]
-    return [*(n for n in filled if fold(n) == "id"), *(n for n in unique if ID_NAME.search(fold(n))), *first][
-        :1
-    ]
+    return [*(n for n in filled if fold(n) == "id"), *(n for n in unique if ID_NAME.search(fold(n))), *first][:1]
 
 
 def _holds_times(name: str, column: Sequence[str]) -> bool:
     values = set(filter(None, column))
     if not values or (
-        all(re.fullmatch(r"[\d.]+", v) and v.count(".") < 2 for v in values)
-        and not TIME_NAME.search(fold(name))
+        all(re.fullmatch(r"[\d.]+", v) and v.count(".") < 2 for v in values) and not TIME_NAME.search(fold(name))
     ):
         return False
     for order in ("dmy", "mdy"):
@@ -116,11 +101,7 @@ def _encoder(cells: dict[str, list[str]], columns: Sequence[str]) -> str:
     if all(map(str.isascii, texts)):
         return DEFAULT_ENCODER
     reader = TextReader(encoder_file(DEFAULT_ENCODER, "tokenizer.json").read_text("utf-8"), Text())
-    return (
-        MULTILINGUAL_ENCODER
-        if foreign_share(texts, reader.read(texts)) > MOST_FOREIGN_SHARE
-        else DEFAULT_ENCODER
-    )
+    return MULTILINGUAL_ENCODER if foreign_share(texts, reader.read(texts)) > MOST_FOREIGN_SHARE else DEFAULT_ENCODER
 
 
 def _variable(name: str, column: Sequence[str]) -> str | None:
@@ -140,7 +121,4 @@ def _variable(name: str, column: Sequence[str]) -> str | None:
         summary = "classes hold " + ", ".join(f"{n / len(values):.1%}" for _, n in counts.most_common())
     else:
         return None
-    return (
-        tomli_w.dumps({"variables": {name: fields | {"description": ""}}})
-        + f"# {len(values):,} labels; {summary}\n"
-    )
+    return tomli_w.dumps({"variables": {name: fields | {"description": ""}}}) + f"# {len(values):,} labels; {summary}\n"

@@ -19,6 +19,7 @@ from calibrant_models.errors import UserError
 from calibrant_models.files import atomic_file
 from calibrant_models.progress import Progress, silent
 from calibrant_models.scoring import CLOCK, Model
+from calibrant_models.status import STATUS_NAMES
 from calibrant_models.tables.reader import CHUNK_ROWS
 from calibrant_models.tables.reports import Reports, ReportTable
 from calibrant_models.tables.source import TableSource
@@ -49,16 +50,14 @@ def score_file(
     except filelock.Timeout:
         raise UserError(f"Another run is writing {out}. Wait for it, or choose another --out.") from None
     with lock:
-        _forget_other_jobs(
-            folder, repr((model.card.key, raw, source, stat.st_size, stat.st_mtime_ns, CHUNK_ROWS))
-        )
+        _forget_other_jobs(folder, repr((model.card.key, raw, source, stat.st_size, stat.st_mtime_ns, CHUNK_ROWS)))
         paths = [folder / f"{number}.arrow" for number in range(len(sizes))]
         resumed = done = sum(size for size, path in zip(sizes, paths, strict=True) if path.exists())
         progress("Scoring", done, sum(sizes))
         for rows in _score_missing(model, table, paths, raw):
             done += rows
             progress("Scoring", done, sum(sizes))
-        statuses: Counter[str] = Counter()
+        statuses = Counter(dict.fromkeys(STATUS_NAMES, 0))
         truncated: Counter[bool] = Counter()
 
         def pieces() -> Iterator[pa.Table]:

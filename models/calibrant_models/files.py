@@ -34,9 +34,7 @@ def refuse_overwriting(outputs: list[Path | None], inputs: list[Path | None]) ->
         for other in taken:
             a, b = output.resolve(), other.resolve()
             if a.is_relative_to(b) or b.is_relative_to(a) or (a.exists() and b.exists() and a.samefile(b)):
-                raise UserError(
-                    f"Writing {output} would change {other}, which this command uses. Choose another path."
-                )
+                raise UserError(f"Writing {output} would change {other}, which this command uses. Choose another path.")
         taken.append(output)
 
 

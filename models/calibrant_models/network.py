@@ -36,10 +36,15 @@ class Encoded:
 class Network:
     """Safe to call from several threads, which is how tokenizing overlaps encoding."""
 
-    def __init__(self, bundle: Bundle, backend: str = "auto") -> None:
+    def __init__(self, bundle: Bundle, backend: str | Backend = "auto") -> None:
+        """`backend` is a name, or one that is already open on the same encoder."""
         self._bundle = bundle
         self.reader = TextReader(bundle.encoder.tokenizer_json, bundle.schema.text)
-        self.backend = open_backend(backend, bundle.encoder, self._check)
+        if isinstance(backend, str):
+            backend = open_backend(backend, bundle.encoder, self._check)
+        else:
+            self._check(backend)
+        self.backend = backend
         log.info("Scoring with %s", self.backend.name)
 
     def check(self) -> float:
@@ -56,9 +61,7 @@ class Network:
         for start in range(0, len(texts), TEXTS_A_STEP):
             parts.append(self.encode(texts[start : start + TEXTS_A_STEP]))
             progress("Encoding", min(start + TEXTS_A_STEP, len(texts)), len(texts))
-        return Encoded(
-            **{field: np.concatenate([vars(part)[field] for part in parts]) for field in vars(parts[0])}
-        )
+        return Encoded(**{field: np.concatenate([vars(part)[field] for part in parts]) for field in vars(parts[0])})
 
     def _check(self, backend: Backend) -> float:
         return check_probes(self._bundle, self.reader, backend)

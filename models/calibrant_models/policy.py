@@ -69,9 +69,7 @@ class Rule(Section):
 class Policy(RootModel[dict[str, Rule]]):
     @property
     def id(self) -> str:
-        return hashlib.sha256(orjson.dumps(sorted(self.model_dump(exclude_none=True).items()))).hexdigest()[
-            :16
-        ]
+        return hashlib.sha256(orjson.dumps(sorted(self.model_dump(exclude_none=True).items()))).hexdigest()[:16]
 
 
 def read_policy(path: Path, schema: Schema) -> Policy:
@@ -84,9 +82,7 @@ def read_policy(path: Path, schema: Schema) -> Policy:
         if rule.false_positive_cost is not None and not variable.binary:
             raise UserError(f"{path}: [{name}] is not binary. Give it min_probability or a costs table.")
         if rule.explore is not None and variable.binary:
-            raise UserError(
-                f"{path}: [{name}] is binary, so feedback on any answer is its label. Remove explore."
-            )
+            raise UserError(f"{path}: [{name}] is binary, so feedback on any answer is its label. Remove explore.")
         for action, costs in rule.cost_table.items():
             if len(costs) != len(variable.outcomes):
                 raise UserError(

@@ -37,9 +37,7 @@ def check_probes(bundle: Bundle, reader: TextReader, backend: Backend) -> float:
     # Before CORD, which jumps where two logits tie.
     differences = np.hstack(
         [
-            np.subtract(
-                *(bundle.calibrations[name].map.apply(z[:, span].astype(np.float64)) for z in (found, stored))
-            )
+            np.subtract(*(bundle.calibrations[name].map.apply(z[:, span].astype(np.float64)) for z in (found, stored)))
             for name, span in bundle.schema.spans.items()
         ]
     )

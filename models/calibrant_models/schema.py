@@ -15,9 +15,7 @@ DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 UNKNOWN_NAME = "unknown"
 
-Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 def fold(name: str) -> str:
@@ -77,9 +75,7 @@ class Variable(Section):
             raise ValueError("platt is for binary variables, and vector for the others")
         for code, meaning in self.codes.items():
             if meaning not in (*self.outcomes, UNKNOWN_NAME):
-                raise ValueError(
-                    f"code {code!r} means {meaning!r}; use one of {[*self.outcomes, UNKNOWN_NAME]}"
-                )
+                raise ValueError(f"code {code!r} means {meaning!r}; use one of {[*self.outcomes, UNKNOWN_NAME]}")
         return self
 
 

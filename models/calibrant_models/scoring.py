@@ -49,14 +49,10 @@ class Model:
         self.bundle, self.network = bundle, network
         self.card = bundle.card(policy)
 
-    def score(
-        self, texts: Iterable[str | None], ids: Iterable[str] | None = None, *, raw: bool = False
-    ) -> pa.Table:
+    def score(self, texts: Iterable[str | None], ids: Iterable[str] | None = None, *, raw: bool = False) -> pa.Table:
         """One row a text, in order. Ids default to row numbers; `raw` adds the uncalibrated `v_prob`."""
         if isinstance(texts, str | bytes):
-            raise UserError(
-                f"score takes a list of texts, not the single text {texts[:40]!r}. Put it in a list."
-            )
+            raise UserError(f"score takes a list of texts, not the single text {texts[:40]!r}. Put it in a list.")
         given = texts.to_pylist() if isinstance(texts, pa.Array | pa.ChunkedArray) else list(texts)
         for row, text in enumerate(given):
             if not isinstance(text, str):
@@ -73,15 +69,11 @@ class Model:
             pieces.append(self.score_reports(reports, CLOCK.reserve(len(reports.texts)), raw=raw)[0])
         return pa.concat_tables(pieces)
 
-    def score_reports(
-        self, reports: Reports, scored_at_us: int, *, raw: bool = False
-    ) -> tuple[pa.Table, Encoded]:
+    def score_reports(self, reports: Reports, scored_at_us: int, *, raw: bool = False) -> tuple[pa.Table, Encoded]:
         encoded = self.network.encode(reports.texts)
         return self.tabulate(reports, encoded, scored_at_us, raw=raw), encoded
 
-    def tabulate(
-        self, reports: Reports, encoded: Encoded, scored_at_us: int, *, raw: bool = False
-    ) -> pa.Table:
+    def tabulate(self, reports: Reports, encoded: Encoded, scored_at_us: int, *, raw: bool = False) -> pa.Table:
         card, rows = self.card, len(reports.texts)
         null = None if encoded.ok.all() else ~encoded.ok
         columns: dict[str, Any] = dict(zip(reports.fields.column_names, reports.fields.columns, strict=True))
@@ -100,9 +92,7 @@ class Model:
         schema = card.raw_columns if raw else card.columns
         return pa.table([columns[name] for name in schema.names], schema)
 
-    def _fields(
-        self, name: str, p: Floats, reports: Reports, null: Bools | None
-    ) -> Iterator[tuple[str, pa.Array]]:
+    def _fields(self, name: str, p: Floats, reports: Reports, null: Bools | None) -> Iterator[tuple[str, pa.Array]]:
         variable, interval = self.card.spec.variables[name], self.bundle.calibrations[name].interval
         yield CALIBRATED, _probabilities(variable, p, null)
         if interval is not None:
@@ -142,9 +132,7 @@ def _probabilities(variable: Variable, p: Floats, null: Bools | None) -> pa.Arra
     columns = [pa.array(column, mask=null) for column in np.ascontiguousarray(p.T)]
     if variable.binary:
         return columns[0]
-    return pa.StructArray.from_arrays(
-        columns, variable.classes, mask=None if null is None else pa.array(null)
-    )
+    return pa.StructArray.from_arrays(columns, variable.classes, mask=None if null is None else pa.array(null))
 
 
 def _names(names: tuple[str, ...], codes: Ints, null: Bools | None) -> pa.Array:

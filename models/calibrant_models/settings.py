@@ -34,6 +34,6 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing":
         return f"{key} is required"
     message = str(problem["msg"]).removeprefix("Value error, ")
-    if isinstance(problem["input"], dict) or "password" in key:
+    if isinstance(problem["input"], dict) or "password" in key or "webhook" in key:
         return f"{key}: {message}" if key else message
     return f"{key} = {problem['input']!r}: {message}"

@@ -66,9 +66,7 @@ def aggregate(
     cards: Sequence[Card] = (),
 ) -> Aggregate:
     if len(set(map(fold, [*by, *FIGURES]))) < len(by) + len(FIGURES):
-        raise UserError(
-            f"--by {' '.join(by)} names a column twice, or one of the output's own: {', '.join(FIGURES)}."
-        )
+        raise UserError(f"--by {' '.join(by)} names a column twice, or one of the output's own: {', '.join(FIGURES)}.")
     with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
         settings: dict[str, Any] = {
             "memory_limit": MEMORY_LIMIT,
@@ -78,14 +76,10 @@ def aggregate(
             "autoinstall_known_extensions": False,
         }
         with duckdb.connect(config=settings) as db:
-            db.execute(
-                "SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET enable_external_file_cache = false"
-            )
+            db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET enable_external_file_cache = false")
             scored = open_scored(db, source, by, weight, cards, Path(scratch))
             keys, notes = [f"k{at}" for at in range(len(by))], _keep_latest(db, source, scored)
-            key_types = (
-                db.sql(f"SELECT {', '.join([*keys, 'ok'])} FROM scored LIMIT 0").to_arrow_table().schema.types
-            )
+            key_types = db.sql(f"SELECT {', '.join([*keys, 'ok'])} FROM scored LIMIT 0").to_arrow_table().schema.types
             groups = _sum(db, keys, len(scored.quantities))
             residuals = _residuals(db, keys, scored, labels, notes) if labels else {}
     rows = [
@@ -113,21 +107,15 @@ def _keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Sco
     """Define `latest`: each id's last scoring. Only the ids that repeat are ever sorted."""
     last = len(scored.quantities)
     valid = " AND ".join(f"p{at} > 0 AND p{at} < 1" for at in range(last))
-    bad = db.sql(
-        f"SELECT id, w FROM scored WHERE ok AND NOT coalesce({valid} AND w >= 0, false) LIMIT 1"
-    ).fetchone()
+    bad = db.sql(f"SELECT id, w FROM scored WHERE ok AND NOT coalesce({valid} AND w >= 0, false) LIMIT 1").fetchone()
     if bad:
         problem = (
             f"no weight in {scored.weight!r}"
             if bad[1] is None
             else "a probability that is missing or not inside (0, 1)"
         )
-        raise UserError(
-            f"{source.path}: the report {bad[0]!r} has {problem}. Score it again from a complete table."
-        )
-    db.execute(
-        "CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1"
-    )
+        raise UserError(f"{source.path}: the report {bad[0]!r} has {problem}. Score it again from a complete table.")
+    db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
     db.execute(
         """CREATE VIEW latest AS
         SELECT * FROM scored ANTI JOIN repeated USING (id)
@@ -140,12 +128,7 @@ def _keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Sco
 
 
 def _sum(db: duckdb.DuckDBPyConnection, keys: list[str], quantities: int) -> dict[Key, list[_Part]]:
-    terms = (
-        "w * {p}",
-        "w * w * {p} * (1 - {p})",
-        "w * {p} * (1 - {p})",
-        "w * {p} * (1 - {p}) * ln({p} / (1 - {p}))",
-    )
+    terms = ("w * {p}", "w * w * {p} * (1 - {p})", "w * {p} * (1 - {p})", "w * {p} * (1 - {p}) * ln({p} / (1 - {p}))")
     sums = [f"sum({term.format(p=f'p{at}')})" for at in range(quantities) for term in terms]
     grouping = ", ".join([*keys, "bundle"])
     query = (
@@ -200,9 +183,7 @@ def _label_schema(scored: Scored) -> Schema:
     for quantity in scored.quantities:
         classes[quantity.variable] += filter(None, [quantity.outcome])
     return Schema(
-        variables={
-            n: Variable(kind="choice" if c else "binary", classes=tuple(c)) for n, c in classes.items()
-        }
+        variables={n: Variable(kind="choice" if c else "binary", classes=tuple(c)) for n, c in classes.items()}
     )
 
 
@@ -219,9 +200,7 @@ def _figures(scored: Scored, at: int, parts: list[_Part], residuals: Floats | No
     if not (parts := [part for part in parts if part.sums[at].w]):
         return figures
     if residuals is None:
-        estimate = from_scores(
-            [(part.sums[at], _error(scored.cards.get(part.bundle), quantity)) for part in parts]
-        )
+        estimate = from_scores([(part.sums[at], _error(scored.cards.get(part.bundle), quantity)) for part in parts])
     else:
         estimate = with_labels([part.sums[at] for part in parts], reports, residuals[:, 0], residuals[:, 1])
     rates = {"rate": estimate.rate, "rate_low": estimate.low, "rate_high": estimate.high}

@@ -59,9 +59,7 @@ def open_scored(
     own = {name: table.require(name, NOT_SCORED) for name in ("id", "bundle", "scored_at", "status")}
     if not known:
         named = {
-            str(cell)
-            for chunk in table.chunks([own["bundle"]], 65_536)
-            for cell in set(chunk.cells[own["bundle"]])
+            str(cell) for chunk in table.chunks([own["bundle"]], 65_536) for cell in set(chunk.cells[own["bundle"]])
         }
         known = {card.bundle: card for card in map(recall, named) if card}
     weight = weight or next((card.spec.columns.weight for card in known.values()), None)
@@ -74,15 +72,10 @@ def open_scored(
     own |= {f"k{at}": table.require(key, remedy) for at, key in enumerate(by) if key not in periods}
     own |= {f"p{at}": quantity.column for at, quantity in enumerate(quantities)}
     if files:
-        paths = {
-            q.column: f"{_quoted(q.variable + CALIBRATED)}.{_quoted(q.outcome)}"
-            for q in quantities
-            if q.outcome
-        }
+        paths = {q.column: f"{_quoted(q.variable + CALIBRATED)}.{_quoted(q.outcome)}" for q in quantities if q.outcome}
         structs = {name for name in paths if name not in pq.read_schema(files[0]).names}
         selected = [
-            f"{paths[column] if column in structs else _quoted(column)} AS {name}"
-            for name, column in own.items()
+            f"{paths[column] if column in structs else _quoted(column)} AS {name}" for name, column in own.items()
         ]
     else:
         files, selected = [_convert(table, own, scratch)], ["*"]
@@ -98,9 +91,7 @@ def open_scored(
 def _parquet_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix.lower() == ".parquet" and path.is_file() else []
-    files = sorted(
-        f for f in path.rglob("*.parquet") if not any(p[0] in "._" for p in f.relative_to(path).parts)
-    )
+    files = sorted(f for f in path.rglob("*.parquet") if not any(p[0] in "._" for p in f.relative_to(path).parts))
     if not files:
         raise UserError(f"{path} holds no Parquet files. {NOT_SCORED}")
     return files
@@ -131,9 +122,7 @@ def _convert(table: Table, own: dict[str, str], scratch: Path) -> Path:
         types[name] = infer_type(list(distinct), untyped=table.untyped)
     schema = pa.schema([(name, ARROW_TYPES[kind]) for name, kind in types.items()])
     pieces = (
-        pa.table(
-            [table.parse_written(chunk, own[name], PARSERS[kind]) for name, kind in types.items()], schema
-        )
+        pa.table([table.parse_written(chunk, own[name], PARSERS[kind]) for name, kind in types.items()], schema)
         for chunk in table.chunks(list(own.values()))
     )
     write_table(scratch / "scored.parquet", schema, pieces)

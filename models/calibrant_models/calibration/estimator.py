@@ -55,9 +55,7 @@ class Calibrator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if labels.size and isinstance(labels.flat[0], str):
             names, labels = np.unique(labels.astype(str), return_inverse=True)
             if len(names) != len(classes):
-                raise UserError(
-                    f"y names {names.tolist()}, and z has {len(classes)} classes. Give class numbers."
-                )
+                raise UserError(f"y names {names.tolist()}, and z has {len(classes)} classes. Give class numbers.")
             classes = names
         codes, weights = check_labels(labels, logits), check_weights(sample_weight, logits)
         self._adopt(fit_calibration(logits, codes, weights, self.method, self.keep_top_class), classes)

@@ -7,7 +7,7 @@ from scipy import optimize
 from scipy.special import expit
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_kernels.maps import FLOOR, class_log_odds
+from calibrant_kernels.maps import FLOOR, class_log_odds, lookup
 from calibrant_models.calibration.likelihood import all_logits, partial_log_loss, softmax
 from calibrant_models.calibration.maps import AffineMap, IsotonicMap, Map
 from calibrant_models.outcomes import possible_classes
@@ -16,6 +16,7 @@ LEAST_SLOPE = 1e-4  # on standardised logits: a calibrator may flatten a ranking
 SLOPE_PRIOR_SD = 0.25  # how far vector scaling is expected to stray from temperature
 SHIFT_PRIOR_SD = 1.0
 RANK_SHARE = 1e-4  # of an isotonic value comes from the knot's rank, so that no stretch is flat
+STEEPEST = 2.0  # times the steepest slope of Platt's curve on the same rows
 TIGHT = {"ftol": 1e-14, "gtol": 1e-9, "maxiter": 500}
 
 
@@ -43,22 +44,16 @@ def fit_temperature(z: Floats, codes: Ints, w: Floats) -> AffineMap:
         log_slope = least if full.any() else 0.0
     else:
         log_slope = most if derivative(most) <= 0 else optimize.brentq(derivative, least, most, xtol=1e-12)
-    return AffineMap(
-        method="temperature", slope=np.full(z.shape[1], np.exp(log_slope)), shift=np.zeros(z.shape[1])
-    )
+    return AffineMap(method="temperature", slope=np.full(z.shape[1], np.exp(log_slope)), shift=np.zeros(z.shape[1]))
 
 
 def fit_platt(z: Floats, codes: Ints, w: Floats) -> AffineMap:
     yes, no = w[codes == 1].sum(), w[codes == 0].sum()
-    slope, shift = fit_logistic(
-        z[:, 0], np.where(codes == 1, (yes + 1) / (yes + 2), 1 / (no + 2)), w, LEAST_SLOPE
-    )
+    slope, shift = fit_logistic(z[:, 0], np.where(codes == 1, (yes + 1) / (yes + 2), 1 / (no + 2)), w, LEAST_SLOPE)
     return AffineMap(method="platt", slope=np.array([slope]), shift=np.array([shift]))
 
 
-def fit_logistic(
-    z: Floats, targets: Floats, w: Floats, least_slope: float | None = None
-) -> tuple[float, float]:
+def fit_logistic(z: Floats, targets: Floats, w: Floats, least_slope: float | None = None) -> tuple[float, float]:
     """The slope and shift of a logistic regression on one feature, whatever its scale."""
     centre, scale = float(z.mean()), float(z.std()) or 1.0
     x, share = (z - centre) / scale, w / w.sum()
@@ -69,9 +64,7 @@ def fit_logistic(
         return float(share @ (np.logaddexp(0, u) - targets * u)), np.array([residual @ x, residual.sum()])
 
     bounds = [(least_slope, None), (None, None)]
-    a, b = optimize.minimize(
-        objective, [1.0, 0.0], jac=True, method="L-BFGS-B", bounds=bounds, options=TIGHT
-    ).x
+    a, b = optimize.minimize(objective, [1.0, 0.0], jac=True, method="L-BFGS-B", bounds=bounds, options=TIGHT).x
     return float(a / scale), float(b - a * centre / scale)
 
 
@@ -110,11 +103,26 @@ def _isotonic_curve(x: Floats, hit: Floats, w: Floats) -> tuple[Floats, Floats]:
     # Half a row of each outcome keeps a block off 0 and 1. That can reorder small blocks, so pool again.
     levels = optimize.isotonic_regression((hits + 0.5) / (mass + 1), weights=mass + 1).x
     ends = np.unique(np.r_[blocks[:-1], blocks[1:] - 1])
-    values = np.repeat(levels, np.diff(blocks))[ends]
-    values = (1 - RANK_SHARE) * values + RANK_SHARE * (ends + 0.5) / len(points)
+    knots, values = points[ends], np.repeat(levels, np.diff(blocks))[ends]
     if len(points) == 1:
         return np.array([points[0], np.nextafter(points[0], np.inf)]), np.repeat(values, 2)
-    return points[ends], 2 * FLOOR + (1 - 4 * FLOOR) * values
+    knots, values = _soften(knots, values, STEEPEST * fit_platt(x[:, None], hit.astype(np.int64), w).slope[0] / 4)
+    values = (1 - RANK_SHARE) * values + RANK_SHARE * (np.arange(len(knots)) + 0.5) / len(knots)
+    return knots, 2 * FLOOR + (1 - 4 * FLOOR) * values
+
+
+def _soften(knots: Floats, values: Floats, steepest: float) -> tuple[Floats, Floats]:
+    """Spread each step into a ramp. A cliff would turn a backend's rounding into a different probability.
+
+    The result is midway between the closest curves of bounded slope from above and from below.
+    """
+    reach = np.diff(values) / steepest
+    grid = np.unique(np.r_[knots, knots[1:] - reach, knots[:-1] + reach].clip(knots[0], knots[-1]))
+    line = steepest * (grid - grid[0])
+    level = lookup(grid[:, None], np.array([0, len(knots)]), knots, values)[:, 0]
+    below = np.minimum.accumulate(level - line)
+    above = np.maximum.accumulate((level - line)[::-1])[::-1]
+    return grid, np.maximum.accumulate(line + (below + above) / 2)
 
 
 FITTERS: dict[str, Callable[[Floats, Ints, Floats], Map]] = {

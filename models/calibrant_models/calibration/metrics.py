@@ -15,8 +15,6 @@ from calibrant_models.calibration.reliability import Reliability, Strategy, reli
 from calibrant_models.errors import UserError
 from calibrant_models.outcomes import label_losses
 
-__all__ = ["brier", "classwise_ece", "ece", "ece_noise_floor", "log_loss", "mce", "net_benefit", "tpcr"]
-
 
 def ece(
     p: ArrayLike,
@@ -52,9 +50,7 @@ def ece_noise_floor(
     return _binned(p, np.zeros(np.shape(p)[:1]), bins, strategy, sample_weight).noise_floor
 
 
-def classwise_ece(
-    p: ArrayLike, y: ArrayLike, bins: int = 15, *, sample_weight: ArrayLike | None = None
-) -> float:
+def classwise_ece(p: ArrayLike, y: ArrayLike, bins: int = 15, *, sample_weight: ArrayLike | None = None) -> float:
     """The mean over classes of each one's ECE against the rest."""
     q, labels, w = _checked(p, y, sample_weight)
     hits = _one_hot(q, labels)
@@ -84,16 +80,12 @@ def tpcr(before: ArrayLike, after: ArrayLike) -> float:
     return float(np.mean(changed))
 
 
-def net_benefit(
-    p: ArrayLike, y: ArrayLike, thresholds: ArrayLike, *, sample_weight: ArrayLike | None = None
-) -> Floats:
+def net_benefit(p: ArrayLike, y: ArrayLike, thresholds: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Floats:
     """TP/n − (FP/n)·t/(1 − t) when flagging p ≥ t, for each threshold t (Vickers and Elkin's decision curve)."""
     q, labels, w = _checked(p, y, sample_weight)
     t = check_probabilities(np.atleast_1d(thresholds), "thresholds")[:, 0]
     if q.shape[1] > 1 or (t == 1).any():
-        raise UserError(
-            f"net_benefit takes binary p, not shape {np.shape(p)}, and thresholds below 1, not {t.max()}."
-        )
+        raise UserError(f"net_benefit takes binary p, not shape {np.shape(p)}, and thresholds below 1, not {t.max()}.")
     flagged = [w * (q[:, 0] >= cut) for cut in t]
     true, false = (np.array([f[labels == side].sum() for f in flagged]) / w.sum() for side in (1, 0))
     return np.asarray(true - false * t / (1 - t))
@@ -104,9 +96,7 @@ def _checked(p: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None) -> tup
     return q, check_labels(y, q), check_weights(sample_weight, q)
 
 
-def _binned(
-    p: ArrayLike, y: ArrayLike, bins: int, strategy: Strategy, weights: ArrayLike | None
-) -> Reliability:
+def _binned(p: ArrayLike, y: ArrayLike, bins: int, strategy: Strategy, weights: ArrayLike | None) -> Reliability:
     q, labels, w = _checked(p, y, weights)
     return reliability(*top_label(q, labels), w, bins, strategy)
 

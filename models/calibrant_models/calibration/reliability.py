@@ -28,9 +28,7 @@ class Reliability:
     noise_floor: float  # the ECE that perfectly calibrated forecasts like these would show
 
 
-def reliability(
-    p: Floats, hit: Floats, w: Floats, bins: int = 15, strategy: Strategy = "uniform"
-) -> Reliability:
+def reliability(p: Floats, hit: Floats, w: Floats, bins: int = 15, strategy: Strategy = "uniform") -> Reliability:
     if bins < 1 or strategy not in ("uniform", "quantile"):
         raise UserError(f"bins = {bins} must be 1 or more, and strategy = {strategy!r} uniform or quantile.")
     p, hit, w = (np.ascontiguousarray(part, np.float64) for part in (p, hit, w))

@@ -30,11 +30,7 @@ def fit_calibration(
 ) -> Calibration:
     """Fit on the rows that have a label and a weight, of which there must be at least one."""
     used = (codes != UNKNOWN) & (weights > 0)
-    z, codes, w = (
-        np.ascontiguousarray(logits[used], np.float64),
-        codes[used],
-        weights[used].astype(np.float64),
-    )
+    z, codes, w = (np.ascontiguousarray(logits[used], np.float64), codes[used], weights[used].astype(np.float64))
     w = w / w.max()
     w *= effective_rows(w) / w.sum()
     binary = z.shape[1] == 1
@@ -96,9 +92,7 @@ def _candidates(method: str, binary: bool, counts: Ints, *, partial: bool) -> li
 
 
 def _cross_fit(method: str, z: Floats, codes: Ints, w: Floats, folds: Ints) -> list[Map]:
-    return [
-        FITTERS[method](z[folds != fold], codes[folds != fold], w[folds != fold]) for fold in range(FOLDS)
-    ]
+    return [FITTERS[method](z[folds != fold], codes[folds != fold], w[folds != fold]) for fold in range(FOLDS)]
 
 
 def _held_out_losses(

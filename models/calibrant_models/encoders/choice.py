@@ -14,9 +14,7 @@ BackendName = Literal["auto", "tensorrt", "torch-cuda", "openvino", "openvino-fp
 CONCRETE: tuple[BackendName, ...] = ("tensorrt", "torch-cuda", "openvino", "openvino-fp32", "torch-cpu")
 
 
-def open_backend(
-    name: str, weights: EncoderWeights, check: Callable[[Backend], object] | None = None
-) -> Backend:
+def open_backend(name: str, weights: EncoderWeights, check: Callable[[Backend], object] | None = None) -> Backend:
     """`auto` takes the fastest backend that opens and passes the check. Any other name means just that one."""
     *preferred, last = _by_preference() if name == "auto" else [name]
     for candidate in preferred:

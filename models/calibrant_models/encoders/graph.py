@@ -39,9 +39,7 @@ def build_graph(weights: EncoderWeights, *, half: bool = False) -> onnx.ModelPro
     weighted = graph.op("Mul", graph.op("Cast", x, to=TensorProto.FLOAT), share)
     total, count = (graph.op("ReduceSum", part, graph.ints(1), keepdims=0) for part in (weighted, share))
     graph.nodes.append(helper.make_node("Div", [total, count], ["embedding"]))
-    inputs = [
-        helper.make_tensor_value_info(n, TensorProto.INT32, ["batch", "tokens"]) for n in ("ids", "mask")
-    ]
+    inputs = [helper.make_tensor_value_info(n, TensorProto.INT32, ["batch", "tokens"]) for n in ("ids", "mask")]
     shape: list[str | int] = ["batch", weights.architecture.hidden_size]
     output = helper.make_tensor_value_info("embedding", TensorProto.FLOAT, shape)
     body = helper.make_graph(graph.nodes, "encoder", inputs, [output], graph.constants)
@@ -70,28 +68,26 @@ class _Graph:
         self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
         return str(self.constants[-1].name)
 
-    def dense(self, x: str, name: str, scale: float = 1.0) -> str:
-        product = self.op("MatMul", x, self.real(self._tensors[f"{name}.weight"].T * scale))
-        return self.op("Add", product, self.real(self._tensors[f"{name}.bias"] * scale))
+    def dense(self, x: str, name: str) -> str:
+        product = self.op("MatMul", x, self.real(self._tensors[f"{name}.weight"].T))
+        return self.op("Add", product, self.real(self._tensors[f"{name}.bias"]))
 
     def norm(self, x: str, name: str) -> str:
         scale, shift = (self.real(self._tensors[f"{name}.{part}"]) for part in ("weight", "bias"))
-        return self.op(
-            "LayerNormalization", x, scale, shift, axis=-1, epsilon=self._architecture.layer_norm_eps
-        )
+        return self.op("LayerNormalization", x, scale, shift, axis=-1, epsilon=self._architecture.layer_norm_eps)
 
     def attention(self, x: str, bias: str, name: str) -> str:
         heads, hidden = self._architecture.num_attention_heads, self._architecture.hidden_size
 
-        def split(part: str, order: list[int], scale: float = 1.0) -> str:
-            projected = self.dense(x, f"{name}.self.{part}", scale)
+        def split(projected: str, order: list[int]) -> str:
             by_head = self.op("Reshape", projected, self.ints(0, 0, heads, hidden // heads))
             return self.op("Transpose", by_head, perm=order)
 
-        # The scale goes into the query's weights: one step fewer, and smaller FP16 products.
-        query = split("query", [0, 2, 1, 3], 1 / math.sqrt(hidden // heads))
-        scores = self.op("Add", self.op("MatMul", query, split("key", [0, 2, 3, 1])), bias)
-        mixed = self.op("MatMul", self.op("Softmax", scores, axis=-1), split("value", [0, 2, 1, 3]))
+        query, key, value = (self.dense(x, f"{name}.self.{part}") for part in ("query", "key", "value"))
+        # Scaled before the product, which keeps that small in FP16.
+        query = self.op("Mul", query, self.real(1 / math.sqrt(hidden // heads)))
+        scores = self.op("Add", self.op("MatMul", split(query, [0, 2, 1, 3]), split(key, [0, 2, 3, 1])), bias)
+        mixed = self.op("MatMul", self.op("Softmax", scores, axis=-1), split(value, [0, 2, 1, 3]))
         joined = self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), self.ints(0, 0, hidden))
         return self._residual(x, joined, name)
 

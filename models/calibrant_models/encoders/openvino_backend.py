@@ -15,7 +15,7 @@ from calibrant_models.encoders.weights import EncoderWeights
 # Importing openvino sends a telemetry event unless this module is missing, when it takes its own stub.
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
-import openvino
+import openvino  # noqa: E402
 
 
 def has_bf16() -> bool:

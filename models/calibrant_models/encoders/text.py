@@ -86,9 +86,9 @@ class TextReader:
 
 def foreign_share(texts: Sequence[str | None], tokens: Tokens) -> float:
     """The share of texts that have words and are still unreadable; "-" and the like do not count."""
-    return sum(
-        bool(WORD.search(texts[row] or "")) for row in np.flatnonzero(tokens.status == Status.UNREADABLE)
-    ) / len(texts)
+    return sum(bool(WORD.search(texts[row] or "")) for row in np.flatnonzero(tokens.status == Status.UNREADABLE)) / len(
+        texts
+    )
 
 
 def _tidy(text: str) -> str:

@@ -71,9 +71,7 @@ def encoder_file(encoder: str, filename: str) -> Path:
     folder = Path(encoder).expanduser()
     if folder.is_dir():
         if not (folder / filename).is_file():
-            raise UserError(
-                f"The encoder folder {encoder} has no {filename}. Save the model with transformers."
-            )
+            raise UserError(f"The encoder folder {encoder} has no {filename}. Save the model with transformers.")
         return folder / filename
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache

@@ -59,11 +59,7 @@ def costs(rule: Rule, p: Floats, y: Ints, w: Floats) -> Costs:
     table = np.array(list(rule.cost_table.values()))
     always = dict(zip(rule.actions, (table[:, y] @ share).tolist(), strict=True))
     return Costs(
-        shares,
-        float(share @ table[actions, y]),
-        float(share @ (table[actions] * full).sum(axis=1)),
-        always,
-        None,
+        shares, float(share @ table[actions, y]), float(share @ (table[actions] * full).sum(axis=1)), always, None
     )
 
 
@@ -71,12 +67,8 @@ def cuts(rule: Rule | None, p: Floats, y: Ints, w: Floats, goals: Goals) -> Cuts
     points = []
     if y.any():
         precision, recall, threshold = precision_recall_curve(y, p[:, 0], sample_weight=w)
-        points = [
-            OperatingPoint(*map(float, point)) for point in zip(threshold, recall, precision, strict=False)
-        ]
-    flagged = (
-        rule.decide(p) == rule.actions.index("flag") if rule and "flag" in rule.actions else p[:, 0] >= 0.5
-    )
+        points = [OperatingPoint(*map(float, point)) for point in zip(threshold, recall, precision, strict=False)]
+    flagged = rule.decide(p) == rule.actions.index("flag") if rule and "flag" in rule.actions else p[:, 0] >= 0.5
     return Cuts(
         for_recall=next((point for point in reversed(points) if point.recall >= goals.recall - 1e-12), None),
         for_precision=next((point for point in points if point.precision >= goals.precision - 1e-12), None),

@@ -18,9 +18,7 @@ SURPRISING = 0.02  # a label that was given less probability than this
 def text_notes(status: Ints, truncated: Bools, max_tokens: int) -> list[str]:
     notes = []
     counts = np.bincount(status, minlength=len(Status))
-    if left_out := [
-        f"{counts[code]:,} {STATUS_NAMES[code]}" for code in Status if code != Status.OK and counts[code]
-    ]:
+    if left_out := [f"{counts[code]:,} {STATUS_NAMES[code]}" for code in Status if code != Status.OK and counts[code]]:
         notes.append(f"Left out, as their text gives no score: {', '.join(left_out)}.")
     if truncated.any():
         notes.append(
@@ -39,16 +37,12 @@ def conflict_notes(schema: Schema, ids: Sequence[str], texts: Sequence[str], lab
     for text, rows in copies.items():
         if text and len(rows) > 1:
             names = [
-                n
-                for n, codes in zip(schema.variables, labels[rows].T, strict=True)
-                if len(set(codes[codes >= 0])) > 1
+                n for n, codes in zip(schema.variables, labels[rows].T, strict=True) if len(set(codes[codes >= 0])) > 1
             ]
             conflicts += [f"{ids[rows[0]]} and {ids[rows[1]]} ({', '.join(names[:3])})"] if names else []
     if not conflicts:
         return []
-    return [
-        f"{len(conflicts):,} duplicate texts have conflicting labels, such as {'; '.join(conflicts[:3])}."
-    ]
+    return [f"{len(conflicts):,} duplicate texts have conflicting labels, such as {'; '.join(conflicts[:3])}."]
 
 
 def doubtful_labels(ids: Sequence[str], p: Floats, y: Ints, outcomes: Sequence[str]) -> list[str]:

@@ -87,31 +87,13 @@ class Evaluation:
     notes: list[str]
 
     def json(self) -> bytes:
-        return orjson.dumps(
-            self, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-        )
+        return orjson.dumps(self, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
     def headline(self) -> dict[str, Any]:
         """The few figures that a manifest keeps. It names no report."""
-        kept = (
-            "n",
-            "method",
-            "cord",
-            "auc",
-            "accuracy",
-            "ece",
-            "ece_noise_floor",
-            "brier",
-            "log_loss",
-            "tpcr",
-        )
+        kept = ("n", "method", "cord", "auc", "accuracy", "ece", "ece_noise_floor", "brier", "log_loss", "tpcr")
         variables = {name: {key: getattr(each, key) for key in kept} for name, each in self.variables.items()}
-        return {
-            "rows": self.rows,
-            "macro_auc": self.macro_auc,
-            "mean_ece": self.mean_ece,
-            "variables": variables,
-        }
+        return {"rows": self.rows, "macro_auc": self.macro_auc, "mean_ece": self.mean_ece, "variables": variables}
 
 
 def evaluate_table(
@@ -122,18 +104,11 @@ def evaluate_table(
     column = table.table.require(by, "Give --by one of its columns.") if by else None
     data = read_labelled(table, bundle.schema, [column] if column else [])
     encoded = model.network.encode_all(data.reports.texts, progress)
-    groups = (
-        [(cell or "").strip() for cell in table.table.parse(data.chunk, column, parse_text)]
-        if column
-        else None
-    )
+    groups = [(cell or "").strip() for cell in table.table.parse(data.chunk, column, parse_text)] if column else None
     sample = Sample(data.reports.ids, encoded.logits, data.labels, data.weights * encoded.ok, groups)
     notes = [*data.notes, *text_notes(encoded.status, encoded.truncated, bundle.schema.text.max_tokens)]
     return evaluate(
-        bundle,
-        sample,
-        Questions(model.card.rules, goals, by),
-        notes + [RANDOM_SAMPLING] * (not data.weighted),
+        bundle, sample, Questions(model.card.rules, goals, by), notes + [RANDOM_SAMPLING] * (not data.weighted)
     )
 
 
@@ -160,14 +135,8 @@ def evaluate(bundle: Bundle, sample: Sample, questions: Questions, notes: list[s
     )
 
 
-def _variable(
-    bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, questions: Questions
-) -> VariableFigures:
-    variable, calibration, rule = (
-        bundle.schema.variables[name],
-        bundle.calibrations[name],
-        questions.rules.get(name),
-    )
+def _variable(bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, questions: Questions) -> VariableFigures:
+    variable, calibration, rule = (bundle.schema.variables[name], bundle.calibrations[name], questions.rules.get(name))
     z, w = sample.logits[rows, bundle.schema.spans[name]].astype(np.float64), sample.weights[rows]
     p = calibration.apply(z)
     notes = [*calibration.notes, *doubtful_labels([sample.ids[row] for row in rows], p, y, variable.outcomes)]
@@ -179,9 +148,7 @@ def _variable(
     groups = {}
     if sample.groups is not None:
         member, (forecast, hit) = np.array(sample.groups)[rows], top_label(p, y)
-        for group in sorted(
-            set(member.tolist()), key=lambda text: text.zfill(20) if text.isdigit() else text
-        ):
+        for group in sorted(set(member.tolist()), key=lambda text: text.zfill(20) if text.isdigit() else text):
             groups[group] = _group(forecast[member == group], hit[member == group], w[member == group])
     return VariableFigures(
         **vars(measure(p, y, w)),

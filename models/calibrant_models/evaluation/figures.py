@@ -50,9 +50,7 @@ def measure(p: Floats, y: Ints, w: Floats) -> Figures:
         log_loss=metrics.log_loss(p, y, sample_weight=w),
         accuracy=float(np.average(full.argmax(axis=1) == y, weights=w)),
         auc=mean([roc_auc_score(y == k, full[:, k], sample_weight=w) for k in ranked]),
-        average_precision=mean(
-            [average_precision_score(y == k, full[:, k], sample_weight=w) for k in ranked]
-        ),
+        average_precision=mean([average_precision_score(y == k, full[:, k], sample_weight=w) for k in ranked]),
         calibration_slope=slope,
         calibration_intercept=intercept,
         mean_forecast=float(np.average(forecast, weights=w)),

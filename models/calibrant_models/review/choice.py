@@ -37,9 +37,7 @@ def choose(wants: list[Want], embeddings: Floats, candidates: Ints, budget: int)
     """Rows, each with the reason for which it was taken."""
     budget = min(budget, len(candidates))
     ranked = [candidates[np.argsort(-want.merit[candidates], kind="stable")] for want in wants]
-    centre = (
-        embeddings[candidates[:: len(candidates) // 5000 + 1]].mean(axis=0, dtype=np.float32) if budget else 0
-    )
+    centre = embeddings[candidates[:: len(candidates) // 5000 + 1]].mean(axis=0, dtype=np.float32) if budget else 0
     reach = SHORTLIST * (budget // len(wants) + 1)
     chosen: dict[int, str] = {}
     while len(chosen) < budget:

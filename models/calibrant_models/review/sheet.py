@@ -30,7 +30,7 @@ REASON, AUDIT = "review_reason", "random audit"
 @dataclass(frozen=True)
 class Request:
     budget: int
-    audit_share: float = 0.2
+    audit_share: float
     labelled: Sequence[TableSource] = ()  # their reports are not offered again
     seed: int = 0
 
@@ -47,11 +47,7 @@ class _Pool:
 
 
 def review_sheet(
-    start: Bundle | Schema,
-    source: TableSource,
-    request: Request,
-    backend: str = "auto",
-    progress: Progress = silent,
+    start: Bundle | Schema, source: TableSource, request: Request, backend: str = "auto", progress: Progress = silent
 ) -> pa.Table:
     """With a schema and no bundle yet, reports are chosen by each variable's description and keywords."""
     if isinstance(start, Bundle):
@@ -71,9 +67,7 @@ def review_sheet(
     }
     pool = _read_pool(start, schema, table, reader, encoder, seen, progress)
     if not len(open_rows := np.flatnonzero(pool.open)):
-        raise UserError(
-            f"{source.path} has no report that is readable to {schema.text.encoder} and still unlabelled."
-        )
+        raise UserError(f"{source.path} has no report that is readable to {schema.text.encoder} and still unlabelled.")
     if isinstance(start, Bundle):
         p = start.probabilities(pool.logits)
         wants = [want for name, span in schema.spans.items() for want in wants_from_scores(name, p[:, span])]
@@ -83,13 +77,9 @@ def review_sheet(
     # The audit is drawn first, from every open report, so that nothing about the model can bias it.
     audit = rng.choice(open_rows, round(request.audit_share * budget), replace=False)
     candidates = np.setdiff1d(open_rows[pool.first[open_rows]], audit)
-    reasons = dict.fromkeys(audit.tolist(), AUDIT) | choose(
-        wants, pool.embeddings, candidates, budget - len(audit)
-    )
+    reasons = dict.fromkeys(audit.tolist(), AUDIT) | choose(wants, pool.embeddings, candidates, budget - len(audit))
     sheet = _sheet(schema, table, reasons, len(open_rows) / max(len(audit), 1))
-    return sheet.take(
-        rng.permutation(len(sheet))
-    )  # so that a sheet that is only half done is still a fair half
+    return sheet.take(rng.permutation(len(sheet)))  # so that a sheet that is only half done is still a fair half
 
 
 def _read_pool(
@@ -115,9 +105,7 @@ def _read_pool(
         ids, texts = reader.read(reports.texts).ids, list(map(reader.normalise, reports.texts))
         rows, embeddings = slice(done, done + len(ids)), embed(encoder, ids)
         pool.embeddings[rows] = embeddings
-        pool.open[rows] = [
-            len(tokens) > 0 and text not in seen for tokens, text in zip(ids, texts, strict=True)
-        ]
+        pool.open[rows] = [len(tokens) > 0 and text not in seen for tokens, text in zip(ids, texts, strict=True)]
         pool.first[rows] = [met.setdefault(hash(text), row) == row for row, text in enumerate(texts, done)]
         if isinstance(start, Bundle):
             pool.logits[rows] = start.head.logits(embeddings)
@@ -134,18 +122,12 @@ def _keyword_pattern(keywords: Sequence[str]) -> re.Pattern[str] | None:
     return re.compile("|".join(starts), re.IGNORECASE) if starts else None
 
 
-def _wants_from_descriptions(
-    schema: Schema, pool: _Pool, reader: TextReader, encoder: Backend
-) -> Iterator[Want]:
+def _wants_from_descriptions(schema: Schema, pool: _Pool, reader: TextReader, encoder: Backend) -> Iterator[Want]:
     for hits, (name, variable) in zip(pool.keyword_hits.T, schema.variables.items(), strict=True):
         for topic in variable.classes or [variable.description or name]:
             [query] = embed(encoder, reader.read([topic.replace("_", " ")]).ids)
-            blocks = (
-                block.astype(np.float32) for block in np.array_split(pool.embeddings, len(hits) // 8192 + 1)
-            )
-            likeness = np.concatenate(
-                [b @ query / np.maximum(np.linalg.norm(b, axis=1), 1e-9) for b in blocks]
-            )
+            blocks = (block.astype(np.float32) for block in np.array_split(pool.embeddings, len(hits) // 8192 + 1))
+            likeness = np.concatenate([b @ query / np.maximum(np.linalg.norm(b, axis=1), 1e-9) for b in blocks])
             reason = f"may be {name}" if variable.binary else f"may be {name}: {topic}"
             yield Want(reason, likeness / (float(np.linalg.norm(query)) or 1.0) + hits)
 

@@ -6,14 +6,16 @@ A parser raises BadCell with what is wrong; its caller adds where.
 import math
 import re
 import unicodedata
+from collections.abc import Callable, Mapping
 from datetime import date
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.schema import UNKNOWN_NAME, Variable, fold
 from calibrant_models.tables.source import DecimalMark
 
+T = TypeVar("T")
 MOST_ID_CHARACTERS = 1024
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "\\n"})
 TRUTH = {
@@ -33,6 +35,14 @@ class BadCell(ValueError):
 
 class Ambiguous(BadCell):
     """The rest of the column, or an option, may settle it."""
+
+
+def parse_field(record: Mapping[str, Any], field: str, parser: Callable[[Any], T]) -> T:
+    """The error names the field and not its value, which may be a narrative and may be logged."""
+    try:
+        return parser(record.get(field))
+    except BadCell as problem:
+        raise BadCell(f"the field {field!r} {problem if field in record else 'is missing'}") from None
 
 
 def is_missing(cell: Any) -> bool:
@@ -82,11 +92,7 @@ def parse_number(cell: Any, mark: DecimalMark | None = None) -> float | None:
             raise Ambiguous("may hold a decimal mark or a thousands separator. Say --decimal point or comma")
         if not marks or (mark and mark not in marks) or not any(map(str.isdigit, cell)):
             raise BadCell("is not a number" + (f" with a decimal {mark}" if mark else ""))
-        cell = (
-            cell.replace(",", "")
-            if (mark or marks.pop()) == "point"
-            else cell.replace(".", "").replace(",", ".")
-        )
+        cell = cell.replace(",", "") if (mark or marks.pop()) == "point" else cell.replace(".", "").replace(",", ".")
     elif isinstance(cell, bool) or not isinstance(cell, int | float | Decimal):
         raise BadCell("is not a number")
     try:

@@ -5,17 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.outcomes import UNKNOWN, ruled_out
 from calibrant_models.schema import Schema, fold
-from calibrant_models.tables.cells import (
-    BadCell,
-    LabelParser,
-    parse_number,
-    parse_text,
-    parse_truth,
-    parse_weight,
-)
+from calibrant_models.tables.cells import BadCell, LabelParser, parse_number, parse_text, parse_truth, parse_weight
 from calibrant_models.tables.reader import Chunk, Table
 from calibrant_models.tables.source import DecimalMark
 
@@ -27,7 +20,7 @@ OPTIONAL_COLUMNS = ("chance", "weight")
 class Feedback:
     variables: list[str]
     answers: Ints
-    correct: Ints
+    correct: Bools
     chances: Floats  # that the answer was shown; 1 where not given
     weights: Floats
 
@@ -61,17 +54,14 @@ def parse_chance(cell: Any, mark: DecimalMark | None = None) -> float:
     return chance or 1.0
 
 
-def feedback_codes(answers: Ints, correct: Ints, *, binary: bool) -> Ints:
+def feedback_codes(answers: Ints, correct: Bools, *, binary: bool) -> Ints:
     """Of two classes, ruling one out names the other."""
     return np.where(correct, answers, 1 - answers if binary else ruled_out(answers))
 
 
 def feedback_columns(table: Table) -> list[str]:
     remedy = f"Feedback has the columns {', '.join(COLUMNS)} and, for sampled answers, chance."
-    return [
-        *(table.require(name, remedy) for name in COLUMNS),
-        *filter(None, map(table.find, OPTIONAL_COLUMNS)),
-    ]
+    return [*(table.require(name, remedy) for name in COLUMNS), *filter(None, map(table.find, OPTIONAL_COLUMNS))]
 
 
 def read_feedback(table: Table, chunk: Chunk, schema: Schema) -> Feedback:

@@ -46,9 +46,7 @@ def open_format(source: TableSource, expected: Sequence[str]) -> Format:
         return Parquet(path)
     if suffix == ".xlsx":
         return Workbook(source, expected)
-    raise UserError(
-        f"{path}: cannot read {suffix!r} files. Save it as .csv, .tsv, .jsonl, .parquet or .xlsx."
-    )
+    raise UserError(f"{path}: cannot read {suffix!r} files. Save it as .csv, .tsv, .jsonl, .parquet or .xlsx.")
 
 
 class Parquet:
@@ -83,9 +81,7 @@ class JsonLines:
         for number, record in self._records():
             cells = {self._folded[key]: value for key, value in record.items()}
             if len(cells) < len(record):
-                raise UserError(
-                    f"{self._source.path}, row {number}: two fields differ only in case. Rename one."
-                )
+                raise UserError(f"{self._source.path}, row {number}: two fields differ only in case. Rename one.")
             yield number, [cells.get(name) for name in wanted]
 
     def _records(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -130,8 +126,7 @@ class _Grid:
                 continue
             if len(cells) < width or any(map(_filled, cells[width:])):
                 raise UserError(
-                    f"{self._path}, row {number}: {len(cells)} cells under {width} column names. "
-                    + self._ragged_remedy
+                    f"{self._path}, row {number}: {len(cells)} cells under {width} column names. " + self._ragged_remedy
                 )
             yield number, [self._cell(cells[at]) for at in columns]
 
@@ -228,9 +223,7 @@ def _lines(source: TableSource) -> Iterator[str]:
                     raise UnicodeError("it holds NUL bytes, as UTF-16 does")
                 yield line.removeprefix("\ufeff")
     except LookupError:
-        raise UserError(
-            f"--encoding {source.encoding} is not an encoding. Try cp1252, gbk or utf-16."
-        ) from None
+        raise UserError(f"--encoding {source.encoding} is not an encoding. Try cp1252, gbk or utf-16.") from None
     except UnicodeError as error:
         raise UserError(
             f"{source.path} is not {source.encoding} text ({_undecodable(error)}). Name its encoding with "

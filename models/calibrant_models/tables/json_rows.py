@@ -19,9 +19,7 @@ def _values(array: pa.Array) -> list[Any]:
     if pa.types.is_struct(kind):
         rows = zip(*map(_values, array.flatten()), strict=True)
         names, valid = kind.names, _values(array.is_valid())
-        return [
-            dict(zip(names, row, strict=True)) if ok else None for row, ok in zip(rows, valid, strict=True)
-        ]
+        return [dict(zip(names, row, strict=True)) if ok else None for row, ok in zip(rows, valid, strict=True)]
     if pa.types.is_integer(kind) and array.null_count:
         return list(array.to_pylist())
     # Far faster than to_pylist. A null float becomes NaN, which orjson writes as null.

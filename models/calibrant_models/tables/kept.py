@@ -44,14 +44,7 @@ def infer_type(column: Sequence[Any], *, untyped: bool) -> KeptType:
         written = {cell.strip() for cell in present}
         if all(map(INTEGER.fullmatch, written)):
             return "integer"
-        numeric = all(
-            cells.decimal_marks(t) and any(map(str.isdigit, t)) and not CODE.fullmatch(t) for t in written
-        )
+        numeric = all(cells.decimal_marks(t) and any(map(str.isdigit, t)) and not CODE.fullmatch(t) for t in written)
         return "number" if numeric else "text"
-    kinds: dict[KeptType, Any] = {
-        "boolean": bool,
-        "integer": int,
-        "number": int | float | Decimal,
-        "time": date,
-    }
+    kinds: dict[KeptType, Any] = {"boolean": bool, "integer": int, "number": int | float | Decimal, "time": date}
     return next((name for name, kind in kinds.items() if all(isinstance(c, kind) for c in present)), "text")

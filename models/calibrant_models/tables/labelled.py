@@ -28,10 +28,7 @@ class Labelled:
 
 def label_columns(source: ReportTable, schema: Schema) -> dict[str, str]:
     """The table's column for each variable that has one."""
-    found = {
-        name: source.table.find(schema.label_column(name)) or source.table.find(name)
-        for name in schema.variables
-    }
+    found = {name: source.table.find(schema.label_column(name)) or source.table.find(name) for name in schema.variables}
     return {name: column for name, column in found.items() if column}
 
 
@@ -40,9 +37,7 @@ def read_labelled(
 ) -> Labelled:
     table, columns = source.table, label_columns(source, schema)
     if need_labels and not columns:
-        table.require(
-            schema.label_column(next(iter(schema.variables))), "Add the labels of at least one variable."
-        )
+        table.require(schema.label_column(next(iter(schema.variables))), "Add the labels of at least one variable.")
     review = table.find(REVIEW_WEIGHT)
     chunk = table.whole([*source.columns, *columns.values(), *further, *filter(None, [review])])
     reports, notes = source.reports(chunk), list(source.notes)
@@ -55,18 +50,12 @@ def read_labelled(
     if weight_column:
         weights = np.array(reports.fields[schema.columns.weight].to_numpy(), np.float64)
         if (blank := np.isnan(weights) & (labels != UNKNOWN).any(axis=1)).any():
-            raise table.error(
-                chunk, int(blank.argmax()), weight_column, "is no weight. Give each labelled row one"
-            )
+            raise table.error(chunk, int(blank.argmax()), weight_column, "is no weight. Give each labelled row one")
         weights = np.nan_to_num(weights)
     if review:
         chosen = np.array([weight == 0 for weight in table.parse_written(chunk, review, parse_weight)])
         weights[chosen] = 0
-        notes.append(
-            f"{chosen.sum():,} rows were chosen by review, not at random, so no figure rests on them."
-        )
+        notes.append(f"{chosen.sum():,} rows were chosen by review, not at random, so no figure rests on them.")
     if need_labels and not weights[(labels != UNKNOWN).any(axis=1)].any():
-        raise UserError(
-            f"{table.source.path} has no labelled row with a weight above 0. Label some random rows."
-        )
+        raise UserError(f"{table.source.path} has no labelled row with a weight above 0. Label some random rows.")
     return Labelled(reports, labels, weights, weight_column is not None, chunk, tuple(notes))

@@ -34,13 +34,9 @@ class Table:
 
     def find(self, name: str) -> str | None:
         """The table's own spelling of a column's name."""
-        found = [own for own in self.names if own == name] or [
-            own for own in self.names if fold(own) == fold(name)
-        ]
+        found = [own for own in self.names if own == name] or [own for own in self.names if fold(own) == fold(name)]
         if len(found) > 1:
-            raise UserError(
-                f"{self.source.path} has {len(found)} columns named {name!r}. Rename or remove one."
-            )
+            raise UserError(f"{self.source.path} has {len(found)} columns named {name!r}. Rename or remove one.")
         return found[0] if found else None
 
     def require(self, name: str, remedy: str) -> str:
@@ -94,9 +90,7 @@ class Table:
     def error(self, chunk: Chunk, row: int, column: str, problem: str) -> UserError:
         cell = chunk.cells[column][row]
         shown = "an empty cell" if cell in (None, "") else repr(cell)[:80]
-        return UserError(
-            f"{self.source.path}, row {chunk.numbers[row]}, column {column!r}: {shown} {problem}."
-        )
+        return UserError(f"{self.source.path}, row {chunk.numbers[row]}, column {column!r}: {shown} {problem}.")
 
     def _notation(self, column: str, timed: bool) -> str | None:
         """The one notation under which every cell of the column reads, if there is just one."""

@@ -26,9 +26,7 @@ class Reports:
         """Fields that `values` lacks are null."""
         schema = field_schema(kept)
         arrays = [
-            pa.array(values[field.name], field.type)
-            if field.name in values
-            else pa.nulls(len(texts), field.type)
+            pa.array(values[field.name], field.type) if field.name in values else pa.nulls(len(texts), field.type)
             for field in schema
         ]
         return cls(texts, pa.table(arrays, schema))
@@ -39,9 +37,7 @@ class Reports:
 
 
 def field_schema(kept: Kept) -> pa.Schema:
-    return pa.schema(
-        [("id", pa.string()), ("time", TIMESTAMP), *((n, ARROW_TYPES[t]) for n, t in kept.items())]
-    )
+    return pa.schema([("id", pa.string()), ("time", TIMESTAMP), *((n, ARROW_TYPES[t]) for n, t in kept.items())])
 
 
 def join_id(parts: Sequence[str]) -> str:
@@ -64,17 +60,13 @@ class ReportTable:
         id_names, text_names = source.id_columns or columns.id, source.text_columns or columns.text
         self.table = table = Table(source, [*id_names, *text_names])
         text_names = text_names if need_text else ()
-        self.text_columns = [
-            table.require(name, "Name the narrative with --text-column.") for name in text_names
-        ]
+        self.text_columns = [table.require(name, "Name the narrative with --text-column.") for name in text_names]
         self.notes = []
         if source.id_columns or any(map(table.find, id_names)):
             self.id_columns = [table.require(name, "Name the id with --id-column.") for name in id_names]
         else:
             self.id_columns = []
-            self.notes.append(
-                f"There is no column {id_names[0]!r}, so ids are row numbers; --id-column names one."
-            )
+            self.notes.append(f"There is no column {id_names[0]!r}, so ids are row numbers; --id-column names one.")
         carried = [*columns.keep, *filter(None, [columns.weight])]
         if kept is None:
             remedy = "Add it, or take it out of the schema's [columns]."

@@ -21,22 +21,18 @@ CELL_CHARACTERS = 32_767
 
 def check_writable(path: Path, rows: int = 0) -> None:
     if path.suffix.lower() not in SUFFIXES:
-        raise UserError(
-            f"{path}: cannot write {path.suffix!r} files. End the name with one of {', '.join(SUFFIXES)}."
-        )
+        raise UserError(f"{path}: cannot write {path.suffix!r} files. End the name with one of {', '.join(SUFFIXES)}.")
     if path.suffix.lower() == ".xlsx" and rows > SHEET_ROWS:
         raise UserError(f"{path}: a sheet holds {SHEET_ROWS:,} rows, not {rows:,}. Write .parquet or .csv.")
 
 
-def write_table(
-    path: Path, schema: pa.Schema, pieces: Iterable[pa.Table], *, for_people: bool = False
-) -> None:
+def write_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table], *, for_people: bool = False) -> None:
     """`for_people` starts a CSV file with the byte-order mark without which Excel garbles all but ASCII."""
     check_writable(path)
     suffix = path.suffix.lower()
     with atomic_file(path) as scratch:
         if suffix == ".parquet":
-            _write_parquet(scratch, schema, pieces)
+            write_parquet(scratch, schema, pieces)
         elif suffix == ".xlsx":
             _write_workbook(scratch, path, _flat_rows(schema, pieces))
         elif suffix in (".csv", ".tsv"):
@@ -48,7 +44,7 @@ def write_table(
                 binary.writelines(row + b"\n" for piece in pieces for row in json_rows(piece))
 
 
-def _write_parquet(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
+def write_parquet(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
     words = [field.name for field in schema if pa.types.is_string(field.type)]
     with pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=words) as writer:
         group: list[pa.Table] = []

@@ -30,16 +30,12 @@ class Dataset:
     notes: list[str]
 
 
-def read_dataset(
-    schema: Schema, source: TableSource, reader: TextReader, seed: int, by_time: bool
-) -> Dataset:
+def read_dataset(schema: Schema, source: TableSource, reader: TextReader, seed: int, by_time: bool) -> Dataset:
     table = ReportTable(source, schema.columns)
     output_columns(schema, table.kept, None, raw=True)  # names that clash are refused before any training
     for name in schema.variables.keys() - label_columns(table, schema).keys():
         table.table.require(schema.label_column(name), f"Add it, or set `column` under [variables.{name}].")
-    part_column = schema.columns.split and table.table.require(
-        schema.columns.split, "It is the schema's split."
-    )
+    part_column = schema.columns.split and table.table.require(schema.columns.split, "It is the schema's split.")
     data = read_labelled(table, schema, [part_column] if part_column else [])
     tokens = reader.read(data.reports.texts)
     _check_readable(schema.text.encoder, data.reports.texts, tokens)
@@ -60,9 +56,7 @@ def read_dataset(
         *conflict_notes(schema, data.reports.ids, texts, data.labels),
     ]
     if parts.dropped:
-        notes.append(
-            f"{parts.dropped:,} rows repeat the id or text of a row in an earlier part, and are left out."
-        )
+        notes.append(f"{parts.dropped:,} rows repeat the id or text of a row in an earlier part, and are left out.")
     return Dataset(data, table.kept, tokens, parts, notes + [RANDOM_SAMPLING] * (not data.weighted))
 
 

@@ -64,8 +64,7 @@ def finetune(
     rate = recipe.learning_rate * min(1, 384 / weights.architecture.hidden_size) ** 2
     body = [parameter for parameter in network.bert.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(
-        [{"params": body, "lr": rate}, {"params": [network.weight, network.bias], "lr": HEAD_LEARNING_RATE}],
-        fused=True,
+        [{"params": body, "lr": rate}, {"params": [network.weight, network.bias], "lr": HEAD_LEARNING_RATE}], fused=True
     )
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / (WARM_UP_SHARE * steps), 1 - step / steps)

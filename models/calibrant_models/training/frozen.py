@@ -27,12 +27,7 @@ class Fitted:
 
 
 def fit_frozen(
-    schema: Schema,
-    embeddings: Floats,
-    labels: Ints,
-    parts: Parts,
-    loss: Loss = "log",
-    progress: Progress = silent,
+    schema: Schema, embeddings: Floats, labels: Ints, parts: Parts, loss: Loss = "log", progress: Progress = silent
 ) -> Fitted:
     """A small table is cross-fitted: every row outside the test part both trains and calibrates."""
     cross_fit = parts.random and len(parts.rows(Part.CALIBRATION)) < CROSS_FIT_BELOW
@@ -46,9 +41,7 @@ def fit_frozen(
     heads, out_of_fold = [], []
     for span, codes in zip(schema.spans.values(), labels[rows].T, strict=True):
         prior, known = Head(np.zeros((embeddings.shape[1], len(bias[span]))), bias[span]), codes >= 0
-        problem = Problem(
-            features, prior, codes, np.ones(len(rows)), log_loss if loss == "log" else brier_loss
-        )
+        problem = Problem(features, prior, codes, np.ones(len(rows)), log_loss if loss == "log" else brier_loss)
         folds = [(known & ~held, held) for held in held_out]
         head, logits = fit_linear(problem, np.tile(bias[span], (len(rows), 1)), folds, known)
         heads.append(head)

@@ -55,33 +55,21 @@ def learn(
     chunk = table.table.whole([*table.columns, *feedback_columns(table.table)])
     reports, feedback = table.reports(chunk), read_feedback(table.table, chunk, schema)
     narratives = (
-        reports.texts
-        if texts is None
-        else _join(table, chunk, reports, ReportTable(texts, schema.columns, {}))
+        reports.texts if texts is None else _join(table, chunk, reports, ReportTable(texts, schema.columns, {}))
     )
     encoded = model.network.encode_all(narratives, progress)
     ids = reports.ids
     groups = duplicate_groups(ids, [model.network.reader.normalise(text) for text in narratives])
-    notes = (
-        [f"{(~encoded.ok).sum():,} rows have no readable text, and are left out."]
-        if not encoded.ok.all()
-        else []
-    )
+    notes = [f"{(~encoded.ok).sum():,} rows have no readable text, and are left out."] if not encoded.ok.all() else []
     # An answer that is judged again is a correction, not more evidence.
     latest = {key: row for row, key in enumerate(zip(feedback.variables, ids, feedback.answers, strict=True))}
 
-    weight, bias, reference = (
-        bundle.head.weight.copy(),
-        bundle.head.bias.copy(),
-        bundle.held_out.logits.copy(),
-    )
+    weight, bias, reference = (bundle.head.weight.copy(), bundle.head.bias.copy(), bundle.held_out.logits.copy())
     calibrations, comparisons = dict(bundle.calibrations), {}
     for name, variable in schema.variables.items():
         rows = np.array([row for key, row in latest.items() if key[0] == name and encoded.ok[row]], np.int64)
         if len(set(groups[rows][feedback.weights[rows] > 0])) < LEAST_ANSWERS:
-            notes += (
-                [f"{name} has fewer than {LEAST_ANSWERS} answers, and is unchanged."] if len(rows) else []
-            )
+            notes += [f"{name} has fewer than {LEAST_ANSWERS} answers, and is unchanged."] if len(rows) else []
             continue
         codes = feedback_codes(feedback.answers[rows], feedback.correct[rows], binary=variable.binary)
         # Feedback on a binary variable is a full label, whichever answer was shown.
@@ -90,25 +78,17 @@ def learn(
         answers = Answers(encoded.embeddings[rows], codes, importance, feedback.weights[rows], groups[rows])
         span, test = schema.spans[name], (group_folds(groups[rows], TEST_FOLDS, seed) == 0)
         prior = Head(weight[:, span], bias[span])
-        head, calibration, logits = update_head(
-            variable, prior, answers, ~test, rlcd if by_rlcd else log_loss
-        )
+        head, calibration, logits = update_head(variable, prior, answers, ~test, rlcd if by_rlcd else log_loss)
         test &= answers.weights > 0
         old = calibrations[name].apply(encoded.logits[rows[test], span])
-        new, y, w = (
-            calibration.apply(head.logits(answers.embeddings[test])),
-            codes[test],
-            answers.weights[test],
-        )
+        new, y, w = (calibration.apply(head.logits(answers.embeddings[test])), codes[test], answers.weights[test])
         better = clearly_worse(label_losses(old, y), label_losses(new, y), w, 1)
         comparisons[name] = compare(old, new, y, w, better)
         if better:
             weight[:, span], bias[span], calibrations[name] = head.weight, head.bias, calibration
             reference[:, span] = np.random.default_rng(seed).choice(logits, len(reference)).round(4)
     if not comparisons:
-        raise UserError(
-            f"{source.path}: learning needs {LEAST_ANSWERS} answers on different texts for some variable."
-        )
+        raise UserError(f"{source.path}: learning needs {LEAST_ANSWERS} answers on different texts for some variable.")
     held_out = bundle.held_out.model_copy(update={"logits": reference})
     changed = replace(bundle, head=Head(weight, bias), calibrations=calibrations, held_out=held_out)
     return conclude(bundle, changed, "learned", comparisons, notes)
@@ -122,24 +102,16 @@ def update_head(
     problem = Problem(Features.of(answers.embeddings), prior, answers.codes, answers.importance, objective)
     folds = [(rows & (fold != each), rows & (fold == each)) for each in range(FOLDS)]
     head, logits = fit_linear(problem, prior.logits(answers.embeddings), folds, rows)
-    return (
-        head,
-        calibrate_variable(variable, logits[rows], answers.codes[rows], answers.weights[rows]),
-        logits[rows],
-    )
+    return (head, calibrate_variable(variable, logits[rows], answers.codes[rows], answers.weights[rows]), logits[rows])
 
 
 def _join(feedback: ReportTable, chunk: Chunk, reports: Reports, source: ReportTable) -> list[str | None]:
     for table in (feedback, source):
         if not table.id_columns:
-            raise UserError(
-                f"{table.table.source.path} has no ids to join on. Name their column with --id-column."
-            )
+            raise UserError(f"{table.table.source.path} has no ids to join on. Name their column with --id-column.")
     ids = reports.ids
     wanted = set(ids)
-    found = {
-        id_: text for each in source for id_, text in zip(each.ids, each.texts, strict=True) if id_ in wanted
-    }
+    found = {id_: text for each in source for id_, text in zip(each.ids, each.texts, strict=True) if id_ in wanted}
     for row, id_ in enumerate(ids):
         if id_ not in found:
             problem = f"is not an id in {source.table.source.path}. Correct it, or remove the row"

@@ -84,7 +84,5 @@ def _solve(problem: Problem, offset: Floats, rows: Bools, penalty: float, start:
         return float(w[:, 0] @ losses + (ridge * theta**2).sum() / 2), (total * step).ravel()
 
     options = {"maxiter": 200, "ftol": 1e-6}
-    solution = optimize.minimize(
-        objective, (start / step).ravel(), jac=True, method="L-BFGS-B", options=options
-    )
+    solution = optimize.minimize(objective, (start / step).ravel(), jac=True, method="L-BFGS-B", options=options)
     return np.asarray(solution.x.reshape(start.shape) * step)

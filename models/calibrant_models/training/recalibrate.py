@@ -32,9 +32,7 @@ def recalibrate_from_table(model: Model, source: TableSource, progress: Progress
         )
     encoded = model.network.encode_all(data.reports.texts, progress)
     sample = Sample(data.reports.ids, encoded.logits, data.labels, data.weights * encoded.ok)
-    groups = duplicate_groups(
-        sample.ids, [model.network.reader.normalise(text) for text in data.reports.texts]
-    )
+    groups = duplicate_groups(sample.ids, [model.network.reader.normalise(text) for text in data.reports.texts])
     update = recalibrate(bundle, sample, groups, progress)
     return replace(update, notes=[*data.notes, *update.notes])
 
@@ -51,18 +49,14 @@ def recalibrate(bundle: Bundle, sample: Sample, groups: Ints, progress: Progress
         old, fold = bundle.calibrations[name].apply(z), group_folds(groups[rows], FOLDS, 0)
         new = np.empty_like(old)
         for held in (fold == each for each in range(FOLDS)):
-            new[held] = calibrate_variable(bundle.schema.variables[name], z[~held], y[~held], w[~held]).apply(
-                z[held]
-            )
+            new[held] = calibrate_variable(bundle.schema.variables[name], z[~held], y[~held], w[~held]).apply(z[held])
         better = clearly_worse(label_losses(old, y), label_losses(new, y), w, 1)
         comparisons[name] = compare(old, new, y, w, better)
         if better:
             calibrations[name] = calibrate_variable(bundle.schema.variables[name], z, y, w)
         progress("Calibrating", done, len(calibrations))
     if not comparisons:
-        raise UserError(
-            f"Recalibrating needs {LEAST_LABELS} labels of a variable. There are: {', '.join(scarce)}."
-        )
+        raise UserError(f"Recalibrating needs {LEAST_LABELS} labels of a variable. There are: {', '.join(scarce)}.")
     notes = [f"Fewer than {LEAST_LABELS} labels, so unchanged: {', '.join(scarce)}."] if scarce else []
     changed = replace(bundle, calibrations=calibrations)
     return conclude(bundle, changed, "recalibrated", comparisons, notes)

@@ -27,10 +27,12 @@ from calibrant_models.training.frozen import Fitted, fit_frozen
 from calibrant_models.training.parts import Part
 from calibrant_models.training.targets import Loss, Targets
 
+Mode = Literal["full", "frozen", "fast"]
+
 
 @dataclass(frozen=True)
 class Options:
-    mode: Literal["full", "frozen", "fast"] = "full"
+    mode: Mode = "full"
     encoder: str | None = None
     seed: int = 0
     loss: Loss = "log"
@@ -46,9 +48,7 @@ def train(
     name = options.encoder or schema.text.encoder
     encoder = load_pretrained(name)
     window = min(schema.text.max_tokens, encoder.architecture.max_position_embeddings)
-    schema = schema.model_copy(
-        update={"text": schema.text.model_copy(update={"encoder": name, "max_tokens": window})}
-    )
+    schema = schema.model_copy(update={"text": schema.text.model_copy(update={"encoder": name, "max_tokens": window})})
     reader = TextReader(encoder.tokenizer_json, schema.text)
     dataset = read_dataset(schema, source, reader, options.seed, options.by_time)
     data, parts = dataset.data, dataset.parts
@@ -93,12 +93,7 @@ def _embed(encoder: EncoderWeights, dataset: Dataset, rows: Ints, progress: Prog
 
 
 def _tune(
-    schema: Schema,
-    encoder: EncoderWeights,
-    reader: TextReader,
-    dataset: Dataset,
-    options: Options,
-    progress: Progress,
+    schema: Schema, encoder: EncoderWeights, reader: TextReader, dataset: Dataset, options: Options, progress: Progress
 ) -> tuple[EncoderWeights, Head]:
     from calibrant_models.training.finetune import Examples
     from calibrant_models.training.tuned import Tuning

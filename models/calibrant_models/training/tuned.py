@@ -38,19 +38,13 @@ class Tuning:
         recipe = Recipe("Fine-tuning", TEACHER_EPOCHS, TEACHER_RATE, self.loss, self.seed)
         return finetune(pretrained, start, self.schema, self.train, self.validation, recipe, self.progress)
 
-    def distil(
-        self, teacher: EncoderWeights, head: Head, unlabelled: Sequence[Ints]
-    ) -> tuple[EncoderWeights, Head]:
+    def distil(self, teacher: EncoderWeights, head: Head, unlabelled: Sequence[Ints]) -> tuple[EncoderWeights, Head]:
         """The student imitates the teacher's embeddings and probabilities, and sees the labels too."""
         ids, labels = [*self.train.ids, *unlabelled], self.train.targets
         embeddings = embed(open_backend("auto", teacher), ids)
         logits = head.logits(embeddings)
-        soft = np.hstack([uncalibrated(logits[:, span]) for span in self.schema.spans.values()]).astype(
-            np.float32
-        )
-        soft[: len(labels.values)] += (
-            LABEL_SHARE * labels.known * (labels.values - soft[: len(labels.values)])
-        )
+        soft = np.hstack([uncalibrated(logits[:, span]) for span in self.schema.spans.values()]).astype(np.float32)
+        soft[: len(labels.values)] += LABEL_SHARE * labels.known * (labels.values - soft[: len(labels.values)])
         examples = Examples(ids, Targets(soft, np.ones(soft.shape, bool)), embeddings)
         student = shrink(teacher, STUDENT_LAYERS, int(STUDENT_WIDTH * teacher.architecture.intermediate_size))
         recipe = Recipe("Distilling", STUDENT_EPOCHS, STUDENT_RATE, self.loss, self.seed)

@@ -36,9 +36,7 @@ def compare(old: Floats, new: Floats, codes: Ints, w: Floats, adopted: bool) -> 
     return Comparison(len(codes), losses[0], losses[1], _ece(old, codes, w), _ece(new, codes, w), adopted)
 
 
-def conclude(
-    old: Bundle, new: Bundle, step: str, comparisons: dict[str, Comparison], notes: list[str]
-) -> Update:
+def conclude(old: Bundle, new: Bundle, step: str, comparisons: dict[str, Comparison], notes: list[str]) -> Update:
     """The old test figures describe the old bundle, so the new one carries the comparison in their place."""
     compared = {name: asdict(comparison) for name, comparison in comparisons.items()}
     figures = {"training": old.figures.get("training"), step: {"from": old.id, "variables": compared}}

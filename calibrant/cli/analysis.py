@@ -1,0 +1,153 @@
+"""Commands that put a bundle, or its scores, to work on files."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from calibrant.cli.options import Backend, BundlePath, PolicyPath, Reading, TablePath, reads_tables
+from calibrant_models.errors import UserError
+
+NewTable = Annotated[Path, Option(help="The table to write: .parquet, .csv, .tsv, .jsonl or .xlsx.")]
+
+
+@reads_tables
+def score(
+    read: Reading,
+    bundle: BundlePath,
+    table: TablePath,
+    out: NewTable,
+    policy: PolicyPath = None,
+    raw: Annotated[bool, Option("--raw", help="Add the uncalibrated v_prob, for audit.")] = False,
+    backend: Backend = "auto",
+) -> None:
+    """Score a table. If it is interrupted, the same command resumes.
+
+    Example: calibrant score bundle reports.csv --out scored.parquet
+    """
+    from calibrant.reports import terminal
+    from calibrant_models.file_scoring import score_file
+    from calibrant_models.files import refuse_overwriting
+    from calibrant_models.scoring import load_model
+
+    refuse_overwriting([out], [bundle, table, policy])
+    model = load_model(bundle, policy, backend)
+    with terminal.progress_bar() as progress:
+        summary = score_file(model, read(table), out, raw=raw, progress=progress)
+    terminal.show_notes(summary.notes)
+    statuses = ", ".join(f"{count:,} {status}" for status, count in summary.statuses.items())
+    resumed = f" {summary.resumed:,} were scored before the interruption." if summary.resumed else ""
+    terminal.say(f"Wrote {summary.rows:,} rows to {out}: {statuses}; {summary.truncated:,} truncated.{resumed}")
+
+
+@reads_tables
+def evaluate(
+    read: Reading,
+    bundle: BundlePath,
+    table: TablePath,
+    policy: PolicyPath = None,
+    json: Annotated[Path | None, Option(help="Write every figure here; - is stdout.")] = None,
+    html: Annotated[Path | None, Option(help="Write a self-contained report here.")] = None,
+    by: Annotated[str | None, Option(help="Show calibration within this column's groups.")] = None,
+    recall: Annotated[float, Option(min=0, max=1, help="Find the threshold for this recall.")] = 0.9,
+    precision: Annotated[float, Option(min=0, max=1, help="And for this precision, with its review budget.")] = 0.9,
+    backend: Backend = "auto",
+) -> None:
+    """Measure a bundle on labelled reports.
+
+    Example: calibrant evaluate bundle labelled.csv --html report.html
+    """
+    from calibrant.reports import pages, terminal
+    from calibrant_models.evaluation.decisions import Goals
+    from calibrant_models.evaluation.evaluate import evaluate_table
+    from calibrant_models.files import refuse_overwriting, write_atomically
+    from calibrant_models.scoring import load_model
+
+    refuse_overwriting([json, html], [bundle, table, policy])
+    with terminal.progress_bar() as progress:
+        evaluation = evaluate_table(
+            load_model(bundle, policy, backend), read(table), Goals(recall, precision), by, progress
+        )
+    if html:
+        write_atomically(html, pages.evaluation_page(evaluation).encode())
+    if json == Path("-"):
+        sys.stdout.buffer.write(evaluation.json())
+        return
+    if json:
+        write_atomically(json, evaluation.json())
+    terminal.show_evaluation(evaluation)
+    terminal.show_decisions(evaluation)
+    terminal.show_groups(evaluation)
+
+
+@reads_tables
+def aggregate(
+    read: Reading,
+    scored: Annotated[Path, Argument(metavar="SCORED", help="A file that score wrote, or the sink's folder.")],
+    out: NewTable,
+    more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    by: Annotated[list[str] | None, Option(metavar="COLUMN…", help="Kept columns, month or year.")] = None,
+    labels: Annotated[Path | None, Option(help="A random labelled sample, to correct each group.")] = None,
+    plot: Annotated[Path | None, Option(help="Write a trend plot: .svg, .png or .html.")] = None,
+    weight: Annotated[str | None, Option(help="The column of sampling weights, in place of the bundle's.")] = None,
+    bundle: Annotated[list[Path] | None, Option(help="The bundle behind a file that is not Parquet.")] = None,
+) -> None:
+    """Add scores up into expected counts and rates, with 90% intervals.
+
+    Example: calibrant aggregate scored.parquet --by site year --out rates.csv
+    """
+    from calibrant.reports import terminal, trend
+    from calibrant_models.aggregation import aggregate as aggregation
+    from calibrant_models.bundle import load_bundle
+    from calibrant_models.files import refuse_overwriting
+    from calibrant_models.tables.writer import check_writable, write_table
+
+    if more and not by:
+        raise UserError(f"Give one scored file or folder, not also {more[0]}.")
+    keys = [*(by or []), *(more or [])]
+    refuse_overwriting([out, plot], [scored, labels, *(bundle or [])])
+    check_writable(out)
+    if plot:
+        trend.check_plottable(plot)
+    cards = [load_bundle(path).card() for path in bundle or []]
+    result = aggregation.aggregate(read(scored), keys, read(labels) if labels else None, weight, cards)
+    write_table(out, result.table.schema, [result.table])
+    if plot:
+        trend.write_trend(plot, result.table, keys)
+    terminal.show_notes(result.notes)
+    terminal.say(f"Wrote {len(result.table):,} rows to {out}.")
+
+
+@reads_tables
+def drift(
+    read: Reading,
+    bundle: BundlePath,
+    table: TablePath,
+    out: Annotated[Path, Option(help="The alerts to write, as JSON Lines.")],
+    policy: PolicyPath = None,
+    config: Annotated[Path | None, Option(help="A service config, for its [monitor] settings.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Run the monitor's logic over a table, in row order.
+
+    Example: calibrant drift bundle recent.csv --out alerts.jsonl
+    """
+    import orjson
+
+    from calibrant.reports import terminal
+    from calibrant_models.files import refuse_overwriting, write_atomically
+    from calibrant_models.monitoring import replay
+    from calibrant_models.monitoring.settings import MonitorSettings
+    from calibrant_models.scoring import load_model
+    from calibrant_stream.config import read_config
+
+    refuse_overwriting([out], [bundle, table, policy, config])
+    settings = read_config(config).monitor if config else MonitorSettings()
+    with terminal.progress_bar() as progress:
+        alerts, notes = replay.drift(load_model(bundle, policy, backend), read(table), settings, progress)
+    write_atomically(out, b"".join(alert + b"\n" for alert in alerts))
+    terminal.show_notes(notes)
+    for alert in map(orjson.loads, alerts):
+        terminal.say(f"By row {alert['records']:,}: {alert['message']}")
+    terminal.say(f"Wrote {len(alerts)} alerts to {out}.")

@@ -1,0 +1,184 @@
+"""Commands that make schemas, sheets and bundles."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from calibrant.cli.options import Backend, BundlePath, NewBundle, Reading, Seed, TablePath, reads_tables
+from calibrant_models.errors import UserError
+
+
+@reads_tables
+def init(
+    read: Reading,
+    table: Annotated[Path | None, Argument(metavar="[TABLE]", help="A table of reports and their labels.")] = None,
+    out: Annotated[Path | None, Option(help="The schema to write. By default it is printed.")] = None,
+    template: Annotated[str | None, Option(help="Ready-made variables: road-crash.")] = None,
+) -> None:
+    """Draft a schema from a table, or from a template.
+
+    Example: calibrant init reports.csv --out schema.toml
+    """
+    from calibrant.reports import terminal
+    from calibrant_models import draft
+    from calibrant_models.files import refuse_overwriting, write_atomically
+
+    refuse_overwriting([out], [table])
+    if table:
+        schema = draft.draft_schema(read(table), template)
+    elif template:
+        schema = draft.template(template)
+    else:
+        raise UserError("Give a table to draft from, or --template road-crash.")
+    if out:
+        write_atomically(out, schema.encode())
+        terminal.say(f"Wrote {out}. Read it through before training.")
+    else:
+        print(schema, end="")
+
+
+@reads_tables
+def train(
+    read: Reading,
+    schema: Annotated[Path, Argument(metavar="SCHEMA", help="A TOML file; init drafts one.")],
+    table: TablePath,
+    out: NewBundle,
+    frozen: Annotated[bool, Option("--frozen", help="Fit heads on the pretrained encoder. Needs no torch.")] = False,
+    fast: Annotated[bool, Option("--fast", help="Fine-tune, then distil into a small encoder for CPUs.")] = False,
+    encoder: Annotated[str | None, Option(help="A hub name or a folder, in place of the schema's.")] = None,
+    loss: Annotated[Literal["log", "brier"], Option(help="The training loss.")] = "log",
+    split_by_time: Annotated[bool, Option("--split-by-time", help="Hold out the latest rows.")] = False,
+    unlabelled: Annotated[Path | None, Option(help="With --fast: more reports to distil on.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Train, calibrate and test a bundle.
+
+    Example: calibrant train schema.toml reports.csv --out bundle
+    """
+    from calibrant.reports import pages, terminal
+    from calibrant_models.bundle import REPORT, check_replaceable
+    from calibrant_models.files import refuse_overwriting
+    from calibrant_models.schema import read_schema
+    from calibrant_models.training import train as training
+
+    if frozen and fast:
+        raise UserError("--frozen and --fast are different recipes. Choose one.")
+    if unlabelled and not fast:
+        raise UserError("--unlabelled is for distillation. Add --fast.")
+    refuse_overwriting([out], [schema, table, unlabelled])
+    check_replaceable(out)
+    mode: training.Mode = "frozen" if frozen else "fast" if fast else "full"
+    options = training.Options(mode, encoder, seed, loss, split_by_time, read(unlabelled) if unlabelled else None)
+    with terminal.progress_bar() as progress:
+        bundle, evaluation = training.train(read_schema(schema), read(table), options, progress)
+    bundle.save(out, pages.evaluation_page(evaluation))
+    terminal.show_evaluation(evaluation)
+    terminal.say(f"Wrote bundle {bundle.id} to {out}. Its report is {out / REPORT}.")
+
+
+@reads_tables
+def review(
+    read: Reading,
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle or, before there is one, a schema.")],
+    table: TablePath,
+    budget: Annotated[int, Option(min=1, help="How many reports can be labelled.")],
+    out: Annotated[Path, Option(help="The sheet to write: .xlsx or .csv.")],
+    audit: Annotated[float, Option(min=0, max=1, help="The share that is drawn at random.")] = 0.25,
+    labelled: Annotated[list[Path] | None, Option(help="A table whose reports need no more labels.")] = None,
+    seed: Seed = 0,
+    backend: Backend = "auto",
+) -> None:
+    """Pick the reports that are most worth labelling.
+
+    Example: calibrant review bundle unlabelled.csv --budget 500 --out sheet.xlsx
+    """
+    from calibrant.reports import terminal
+    from calibrant_models.bundle import load_bundle
+    from calibrant_models.files import refuse_overwriting
+    from calibrant_models.review.sheet import Request, review_sheet
+    from calibrant_models.schema import read_schema
+    from calibrant_models.tables.writer import check_writable, write_table
+
+    refuse_overwriting([out], [bundle, table, *(labelled or [])])
+    check_writable(out, budget)
+    if out.exists():
+        raise UserError(f"{out} exists, and may hold someone's labels. Choose another --out, or remove it.")
+    start = read_schema(bundle) if bundle.is_file() else load_bundle(bundle)
+    request = Request(budget, audit, [read(path) for path in labelled or []], seed)
+    with terminal.progress_bar() as progress:
+        sheet = review_sheet(start, read(table), request, backend, progress)
+    write_table(out, sheet.schema, [sheet], for_people=True)
+    terminal.say(f"Wrote {len(sheet):,} reports to {out}. Fill in the empty columns, and leave the others as they are.")
+
+
+@reads_tables
+def recalibrate(
+    read: Reading,
+    bundle: BundlePath,
+    table: Annotated[Path, Argument(metavar="TABLE", help="Labelled reports, or the monitor's state (.db).")],
+    out: NewBundle,
+    since: Annotated[str | None, Option(help="With the monitor's state: an alert's id, or start.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Fit new calibrators on fresh labels, keeping the encoder.
+
+    Example: calibrant recalibrate bundle fresh.csv --out bundle2
+
+    From the labels since the open alert: calibrant recalibrate bundle monitor.db --out bundle2
+    """
+    from calibrant.reports import terminal
+    from calibrant_models.bundle import check_replaceable, load_bundle
+    from calibrant_models.files import refuse_overwriting
+    from calibrant_models.monitoring.recovery import STATE_SUFFIXES, recalibrate_from_state
+    from calibrant_models.scoring import load_model
+    from calibrant_models.training.recalibrate import recalibrate_from_table
+
+    refuse_overwriting([out], [bundle, table])
+    check_replaceable(out)
+    with terminal.progress_bar() as progress:
+        if since or table.suffix.lower() in STATE_SUFFIXES:
+            update = recalibrate_from_state(load_bundle(bundle), table, since, progress)
+        else:
+            update = recalibrate_from_table(load_model(bundle, backend=backend), read(table), progress)
+    update.bundle.save(out)
+    terminal.show_update(update)
+    terminal.say(
+        f"Wrote bundle {update.bundle.id} to {out}" + ("." if update.better else ", with the old calibrators.")
+    )
+
+
+@reads_tables
+def learn(
+    read: Reading,
+    bundle: BundlePath,
+    feedback: Annotated[
+        Path, Argument(metavar="FEEDBACK", help="A table: id, text, variable, answer, correct, chance.")
+    ],
+    out: NewBundle,
+    texts: Annotated[Path | None, Option(help="Reports to join by id, if the feedback has no text.")] = None,
+    method: Annotated[Literal["likelihood", "rlcd"], Option(help="rlcd needs sampled answers.")] = "likelihood",
+    seed: Seed = 0,
+    backend: Backend = "auto",
+) -> None:
+    """Update a bundle's head from right/wrong feedback.
+
+    Example: calibrant learn bundle feedback.csv --out bundle2
+    """
+    from calibrant.reports import terminal
+    from calibrant_models.bundle import check_replaceable
+    from calibrant_models.files import refuse_overwriting
+    from calibrant_models.scoring import load_model
+    from calibrant_models.training import learn as learning
+
+    refuse_overwriting([out], [bundle, feedback, texts])
+    check_replaceable(out)
+    with terminal.progress_bar() as progress:
+        model = load_model(bundle, backend=backend)
+        update = learning.learn(model, read(feedback), read(texts) if texts else None, method, seed, progress)
+    terminal.show_update(update)
+    if update.better:
+        update.bundle.save(out)
+        terminal.say(f"Wrote bundle {update.bundle.id} to {out}.")
+    else:
+        terminal.say("The update is no better on held-out feedback, so nothing was written.")

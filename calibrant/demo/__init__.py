@@ -1,0 +1,1 @@
+"""The whole pipeline, run once for a newcomer to watch."""

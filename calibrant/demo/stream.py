@@ -1,0 +1,92 @@
+"""Streaming the demo's reports and their late labels through a running service, and watching the results."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from calibrant.reports import terminal
+from calibrant_models.monitoring.state import State
+from calibrant_stream.cluster import NEEDS, new_consumer, prepare_topics, running
+from calibrant_stream.config import Config
+from calibrant_stream.lifecycle import until_first
+from calibrant_stream.publish import Keyed, publish
+from calibrant_stream.supervisor import Roles
+
+SAMPLES = 3
+LABELS_A_STEP = 250
+STALLED_AFTER_S = 120
+
+
+class Stalled(RuntimeError):
+    """A role has died, or nothing has moved for a long time."""
+
+
+@dataclass
+class Seen:
+    """On the calibrated and alerts topics."""
+
+    ids: Counter[str] = field(default_factory=Counter)
+    records: int = 0
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    alerts: set[str] = field(default_factory=set)
+
+
+async def stream(config: Config, roles: Roles, narratives: list[Keyed], labels: list[Keyed]) -> Seen:
+    """Returns when every report is scored, the monitor has had every label, and its alerts are out."""
+    kafka, seen = config.kafka, Seen()
+    await prepare_topics(kafka, {**NEEDS["scorer"], **NEEDS["monitor"]})
+
+    async def label_late() -> None:
+        for start in range(0, len(labels), LABELS_A_STEP):
+            step = labels[start : start + LABELS_A_STEP]
+            while not all(key.decode() in seen.ids for key, _ in step):
+                await asyncio.sleep(0.1)
+            await publish(kafka, "labels", step)
+
+    async def play() -> None:
+        await publish(kafka, "narratives", narratives)
+        await label_late()
+        while not _monitor_has_finished(config, seen, len(narratives), len(labels)):
+            await asyncio.sleep(0.2)
+
+    await until_first(play(), _watch(config, roles, seen, len(narratives)))
+    return seen
+
+
+async def _watch(config: Config, roles: Roles, seen: Seen, total: int) -> None:
+    kafka, moved, shown = config.kafka, time.monotonic(), (0.0, 0)
+    async with running(new_consumer(kafka)) as consumer:
+        consumer.subscribe([kafka.topic("calibrated"), kafka.topic("alerts")])
+        while not (dead := roles.dead()) and time.monotonic() - moved < STALLED_AFTER_S:
+            for partition, records in (await consumer.getmany(timeout_ms=200)).items():
+                moved = time.monotonic()
+                for value in (orjson.loads(record.value) for record in records):
+                    if partition.topic == kafka.topic("calibrated"):
+                        seen.ids[value["id"]] += 1
+                        seen.records += 1
+                        seen.samples += [value] * (len(seen.samples) < SAMPLES and value["status"] == "ok")
+                    elif value["id"] not in seen.alerts:
+                        seen.alerts.add(value["id"])
+                        terminal.say(f"  ALERT {value['state']}, after {value['labels']:,} labels: {value['message']}")
+            if seen.records and not shown[1]:
+                shown = (moved, seen.records)
+            elif seen.records > shown[1] and (moved - shown[0] >= 2 or seen.records == total):
+                rate = (seen.records - shown[1]) / (moved - shown[0])
+                terminal.say(f"  {seen.records:,} of {total:,} scored, {rate:,.0f} a second")
+                shown = (moved, seen.records)
+    raise Stalled(f"The {', '.join(dead)} stopped." if dead else f"Nothing has moved for {STALLED_AFTER_S} s.")
+
+
+def _monitor_has_finished(config: Config, seen: Seen, reports: int, labels: int) -> bool:
+    if seen.records < reports or not config.monitor.state.with_name(f"{config.monitor.state.name}-wal").exists():
+        return False
+    with closing(State(config.monitor.state, read_only=True)) as state, state.transaction():
+        alerts = state.one("SELECT count(*) FROM alerts")
+        return (
+            state.count("records") >= reports and state.count("label_records") >= labels and len(seen.alerts) >= alerts
+        )

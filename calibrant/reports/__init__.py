@@ -1,0 +1,1 @@
+"""What people read: terminal tables, HTML pages and plots."""

@@ -1,0 +1,20 @@
+"""Self-contained HTML pages. Every value is escaped, and a page may load and run nothing."""
+
+import jinja2
+
+from calibrant.reports import numbers, plots
+from calibrant_models.evaluation.evaluate import Evaluation
+
+PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader("calibrant.reports"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+PAGES.filters |= {"figure": numbers.figure, "percent": numbers.percent, "number": numbers.count}
+PAGES.globals["plots"] = plots
+
+
+def evaluation_page(evaluation: Evaluation) -> str:
+    return PAGES.get_template("evaluation.html").render(e=evaluation)

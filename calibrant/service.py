@@ -1,0 +1,91 @@
+"""Running the roles, and the local broker, as processes that answer to signals."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from calibrant_stream.broker import local_broker
+from calibrant_stream.config import Config, Role, read_config
+from calibrant_stream.logs import log_as_json
+from calibrant_stream.supervisor import supervised
+from calibrant_stream.tether import when_released
+
+log = logging.getLogger(__name__)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def role_command(config: Path) -> list[str]:
+    return [sys.executable, "-P", "-m", "calibrant", "run", str(config), "--tethered", "--role"]
+
+
+def run_all(config: Path) -> int:
+    """The exit status: 0 if told to stop, 2 if a role ended on the user's mistake, 1 if on anything else."""
+    read_config(config)  # one message for a mistake in it, not three
+    log_as_json("run")
+    stop = _stop_event()
+    with supervised(role_command(config)) as roles:
+        while not (dead := roles.dead()) and not stop.wait(0.2):
+            pass
+        for role, status in dead.items():
+            log.error("The %s ended with status %d. Stopping the other roles", role, status)
+    statuses = set(roles.dead().values())
+    return 2 if 2 in statuses else int(bool(dead) or any(statuses))
+
+
+def run_role(path: Path, role: Role, *, tethered: bool) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))  # until the role has started, there is nothing to drain
+    if tethered:
+        when_released(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    log_as_json(role)
+    asyncio.run(_run_role(read_config(path), path, role))
+
+
+def run_broker(port: int, data: Path | None) -> int:
+    stop, parent = _stop_event(), os.getppid()
+    with local_broker(port, data) as broker:
+        print(f"Apache Kafka is listening on {broker.bootstrap}", flush=True)
+        while not stop.wait(0.5) and os.getppid() == parent:
+            if broker.process and broker.process.poll() is not None:
+                print("Kafka has stopped by itself.", file=sys.stderr)
+                return 1
+    return 0
+
+
+async def _run_role(config: Config, path: Path, role: Role) -> None:
+    from calibrant_stream.lifecycle import Context
+    from calibrant_stream.operations import Operations
+
+    context = Context(config, Operations(role), asyncio.Event())
+    if role == "scorer":
+        from calibrant_stream.scorer import Scorer
+        from calibrant_stream.serving import Serving
+
+        work, port = Scorer(context, Serving(context, path)).run, config.scorer.port
+    elif role == "sink":
+        from calibrant_stream.sink import Sink
+
+        work, port = Sink(context).run, config.sink.port
+    else:
+        from calibrant.reports.dashboard import Dashboard
+        from calibrant_stream.monitor import MonitorRole
+
+        monitor = MonitorRole(context)
+        context.operations.routes["/"] = Dashboard(monitor).page
+        work, port = monitor.run, config.monitor.port
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, context.stop.set)
+    async with context.operations.serve(config.listen, port):
+        await work()
+    log.info("Stopped")
+
+
+def _stop_event() -> threading.Event:
+    stop = threading.Event()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: stop.set())
+    return stop

@@ -1,0 +1,42 @@
+"""Labels and right/wrong feedback, as they arrive in records."""
+
+from typing import Any, NamedTuple
+
+from calibrant_models.outcomes import UNKNOWN
+from calibrant_models.schema import Schema, fold
+from calibrant_models.tables.cells import BadCell, parse_field, parse_id, parse_weight
+from calibrant_models.tables.feedback import FeedbackParser, parse_chance, parse_correct
+
+
+class Label(NamedTuple):
+    id: str
+    variable: str
+    value: str  # a class; yes or no for a binary variable
+    correct: bool | None = None  # for feedback: whether `value`, the answer shown, was right
+    weight: float | None = None
+
+
+class LabelReader:
+    def __init__(self, schema: Schema) -> None:
+        self._variables, self._parser = schema.variables, FeedbackParser(schema)
+        self._fields = {fold(field): name for name in schema.variables for field in (schema.label_column(name), name)}
+
+    def read(self, record: dict[str, Any]) -> list[Label]:
+        """Raises BadCell, naming the field, for a record that is neither labels nor feedback."""
+        id_ = parse_field(record, "id", parse_id)
+        weight = parse_field(record, "weight", lambda cell: parse_weight(cell, "point"))
+        if "variable" in record and "correct" in record:
+            name = parse_field(record, "variable", self._parser.variable)
+            answer = parse_field(record, "answer", lambda cell: self._parser.answer(name, cell))
+            parse_field(record, "chance", lambda cell: parse_chance(cell, "point"))
+            correct = parse_field(record, "correct", parse_correct)
+            return [Label(id_, name, self._variables[name].outcomes[answer], correct, weight)]
+        named = {field: found for field in record if (found := self._fields.get(fold(field)))}
+        if not named:
+            raise BadCell("no field is a variable of the bundle")
+        codes = {name: parse_field(record, field, self._parser.labels[name]) for field, name in named.items()}
+        return [
+            Label(id_, n, self._variables[n].outcomes[code], None, weight)
+            for n, code in codes.items()
+            if code != UNKNOWN
+        ]

@@ -1,0 +1,41 @@
+"""Checking a role's access to the cluster without changing anything, or disturbing a role that is running."""
+
+import asyncio
+
+from aiokafka import TopicPartition
+
+from calibrant_models.errors import UserError
+from calibrant_stream.cluster import (
+    NEEDS,
+    PASSING,
+    MissingTopics,
+    explain_refusal,
+    new_consumer,
+    new_producer,
+    prepare_topics,
+    running,
+)
+from calibrant_stream.config import Kafka, Role
+
+SPARE_PARTITION = 2**31 - 1  # its transactional id has the scorers' prefix, and fences none of them
+CHECK_WITHIN_S = 30
+
+
+async def check_access(kafka: Kafka, role: Role) -> str:
+    """What was found in order. Raises if something is not."""
+    found = f"{kafka.bootstrap} allows its topics and group"
+    try:
+        await prepare_topics(kafka, NEEDS[role], create=False)
+    except MissingTopics as missing:
+        if not kafka.create_topics:
+            raise
+        found = f"{kafka.bootstrap} allows its group; it will try to create {missing.names}"
+    try:
+        async with asyncio.timeout(CHECK_WITHIN_S), running(new_consumer(kafka, role)) as consumer:
+            await consumer.committed(TopicPartition(kafka.topic("calibrated"), 0))
+            if role == "scorer":
+                async with running(new_producer(kafka, kafka.transactional_id(SPARE_PARTITION))):
+                    pass
+    except PASSING as error:
+        raise explain_refusal(error, kafka, role) or UserError(f"Kafka failed with {error!r}.") from None
+    return found

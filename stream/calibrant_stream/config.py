@@ -1,0 +1,126 @@
+"""The service's configuration: a TOML file, overridden by CALIBRANT_SECTION__KEY variables."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from calibrant_models.encoders.choice import BackendName
+from calibrant_models.errors import UserError
+from calibrant_models.monitoring.settings import MonitorSettings
+from calibrant_models.settings import Section, read_settings
+
+Role = Literal["scorer", "sink", "monitor"]
+TopicKind = Literal["narratives", "calibrated", "labels", "alerts", "dead_letters", "bundles"]
+ROLES: tuple[Role, ...] = ("scorer", "sink", "monitor")
+TOPIC_KINDS: tuple[TopicKind, ...] = ("narratives", "calibrated", "labels", "alerts", "dead_letters", "bundles")
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class Kafka(Section):
+    bootstrap: str = Field("127.0.0.1:9092", pattern=r"^[^\s,/]+:\d+(, ?[^\s,/]+:\d+)*$")
+    prefix: Name = "calibrant"
+    start: Literal["earliest", "latest"] = "earliest"
+    create_topics: bool = True
+    partitions: int = Field(4, ge=1)  # of narratives and calibrated, where they are created
+    topics: dict[TopicKind, Name] = {}
+    groups: dict[Role, Name] = {}
+    transactional_id_prefix: Name | None = None
+    session_timeout_s: float = Field(30, ge=1)
+    security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
+    username: str | None = None
+    password: SecretStr | None = None
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+
+    def topic(self, kind: TopicKind) -> str:
+        return self.topics.get(kind) or f"{self.prefix}.{kind.replace('_', '-')}"
+
+    def group(self, role: Role) -> str:
+        return self.groups.get(role) or f"{self.prefix}.{role}"
+
+    def transactional_id(self, partition: int) -> str:
+        return f"{self.transactional_id_prefix or self.group('scorer')}-{partition}"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        sasl = self.security_protocol.startswith("SASL")
+        if sasl != bool(self.username) or (sasl and not self.password):
+            raise ValueError("a SASL security_protocol, username and CALIBRANT_KAFKA__PASSWORD go together")
+        if (self.ca_file or self.cert_file) and not self.security_protocol.endswith("SSL"):
+            raise ValueError("certificates need security_protocol SSL or SASL_SSL")
+        for names in (list(map(self.topic, TOPIC_KINDS)), list(map(self.group, ROLES))):
+            if len(set(names)) < len(names):
+                raise ValueError(f"each of {names} needs a name of its own")
+        return self
+
+
+class Scorer(Section):
+    backend: BackendName = "auto"
+    batch_size: int = Field(512, ge=1, le=10_000)
+    deadline_ms: float = Field(50, ge=0)
+    port: Port | None = None
+
+
+class Sink(Section):
+    path: Path = Path("parquet")
+    roll_mb: float = Field(64, gt=0)
+    roll_s: float = Field(60, gt=0)
+    port: Port | None = None
+
+
+class Monitor(MonitorSettings):
+    state: Path = Path("monitor.db")
+    webhook: SecretStr | None = None  # such addresses often hold a token
+    port: Port | None = None
+
+    @field_validator("webhook")
+    @classmethod
+    def _is_http(cls, url: SecretStr | None) -> SecretStr | None:
+        if url and not url.get_secret_value().startswith(("http://", "https://")):
+            raise ValueError("must start with http:// or https://")
+        return url
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="CALIBRANT_", env_nested_delimiter="__", extra="forbid", frozen=True)
+
+    bundle: Path
+    policy: Path | None = None
+    listen: str = "127.0.0.1"
+    kafka: Kafka = Kafka()
+    scorer: Scorer = Scorer()
+    sink: Sink = Sink()
+    monitor: Monitor = Monitor()
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+
+def read_config(path: Path) -> Config:
+    """Relative paths are taken from the file's own folder."""
+
+    def build(content: dict[str, Any]) -> Config:
+        if isinstance(content.get("kafka"), dict) and "password" in content["kafka"]:
+            raise UserError(f"{path} holds kafka.password. Remove it, and set CALIBRANT_KAFKA__PASSWORD instead.")
+        return Config(**content)
+
+    def anchored(section: Any) -> Any:
+        changes = {name: anchored(value) for name, value in section if isinstance(value, Section)}
+        paths = {name: path.parent / value.expanduser() for name, value in section if isinstance(value, Path)}
+        return section.model_copy(update=changes | paths)
+
+    config: Config = anchored(read_settings(path, build))
+    return config

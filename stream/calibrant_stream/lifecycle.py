@@ -1,0 +1,102 @@
+"""A role's life: wait for the cluster, work until told to stop, and start over after a passing fault.
+
+Starting over is always safe, because each role resumes from what it has durably committed.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from calibrant_stream.cluster import NEEDS, PASSING, Topics, explain_refusal, prepare_topics
+from calibrant_stream.config import Config
+from calibrant_stream.operations import Operations
+
+log = logging.getLogger(__name__)
+CHECK_EVERY_S = 3
+LONGEST_PAUSE_S = 8
+DRAIN_WITHIN_S = 25
+
+
+class StartOver(ConnectionError):
+    """What the role knew of the cluster, or of its place in it, no longer holds."""
+
+
+@dataclass(frozen=True)
+class Context:
+    config: Config
+    operations: Operations
+    stop: asyncio.Event
+
+    async def pause(self, seconds: float) -> bool:
+        """Sleep, unless told to stop. Says whether to go on."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.stop.wait(), seconds)
+        return not self.stop.is_set()
+
+
+async def keep_working(context: Context, work: Callable[[Topics], Awaitable[None]]) -> None:
+    kafka, operations, pause_s = context.config.kafka, context.operations, 0.0
+    while await context.pause(pause_s):
+        began = time.monotonic()
+        try:
+            topics = await prepare_topics(kafka, NEEDS[operations.role])
+            await until_first(work(topics), _watch_cluster(context, topics), _drain_deadline(context))
+        except PASSING as error:
+            if refusal := explain_refusal(error, kafka, operations.role):
+                raise refusal from None
+            pause_s = 0.25 if time.monotonic() - began > 60 else min(2 * pause_s + 0.25, LONGEST_PAUSE_S)
+            operations.restarts.inc()
+            log.warning("Starting over in %.1f s, with nothing lost: %s", pause_s, str(error) or repr(error))
+        finally:
+            operations.working = False
+
+
+async def until_first(*jobs: Awaitable[None]) -> None:
+    """Run the jobs until one ends, cancel the rest, and raise what that one raised."""
+    await _until(asyncio.FIRST_COMPLETED, jobs)
+
+
+async def until_all(*jobs: Awaitable[None]) -> None:
+    """Run the jobs to their ends. If one fails, cancel the rest and raise what it raised."""
+    await _until(asyncio.FIRST_EXCEPTION, jobs)
+
+
+async def _until(condition: str, jobs: tuple[Awaitable[None], ...]) -> None:
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=condition)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _watch_cluster(context: Context, topics: Topics) -> None:
+    operations = context.operations
+    operations.connected = True
+    while True:
+        await asyncio.sleep(CHECK_EVERY_S)
+        try:
+            now = await prepare_topics(context.config.kafka, NEEDS[operations.role])
+        except PASSING as error:
+            if operations.connected:
+                log.warning("Waiting for Kafka: %s", error)
+            operations.connected = False
+            continue
+        operations.connected = True
+        if now != topics:
+            raise StartOver("a topic was made anew, or has more partitions")
+
+
+async def _drain_deadline(context: Context) -> None:
+    await context.stop.wait()
+    began = time.monotonic()
+    while context.operations.connected and time.monotonic() - began < DRAIN_WITHIN_S:
+        await asyncio.sleep(0.2)
+    await asyncio.sleep(1)
+    log.warning("Stopping before all work in hand was committed. It will be done again.")

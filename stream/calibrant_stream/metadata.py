@@ -1,0 +1,77 @@
+"""Kafka's Metadata request, version 10, which aiokafka lacks.
+
+It is the first to give both a topic's id and what the caller is allowed to do with the topic.
+"""
+
+from io import BytesIO
+from typing import Any
+
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema, TaggedFields
+
+TEXT, TAGS = CompactString("utf-8"), ("tags", TaggedFields)
+
+
+class Uuid:
+    @staticmethod
+    def encode(value: str) -> bytes:
+        return bytes.fromhex(value)
+
+    @staticmethod
+    def decode(data: BytesIO) -> str:
+        return data.read(16).hex()
+
+    repr = repr
+
+
+class _Response(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 3, 10
+    SCHEMA = Schema(
+        ("throttle_time_ms", Int32),
+        ("brokers", CompactArray(("id", Int32), ("host", TEXT), ("port", Int32), ("rack", TEXT), TAGS)),
+        ("cluster_id", TEXT),
+        ("controller_id", Int32),
+        (
+            "topics",
+            CompactArray(
+                ("error_code", Int16),
+                ("name", TEXT),
+                ("id", Uuid),
+                ("is_internal", Boolean),
+                (
+                    "partitions",
+                    CompactArray(
+                        ("error_code", Int16),
+                        *((name, Int32) for name in ("index", "leader", "leader_epoch")),
+                        *((name, CompactArray(Int32)) for name in ("replicas", "in_sync", "offline")),
+                        TAGS,
+                    ),
+                ),
+                ("authorized_operations", Int32),
+                TAGS,
+            ),
+        ),
+        ("cluster_authorized_operations", Int32),
+        TAGS,
+    )
+
+
+class _Request(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 3, 10, True, _Response
+    SCHEMA = Schema(
+        ("topics", CompactArray(("id", Uuid), ("name", TEXT), TAGS)),
+        ("allow_auto_topic_creation", Boolean),
+        ("include_cluster_authorized_operations", Boolean),
+        ("include_topic_authorized_operations", Boolean),
+        TAGS,
+    )
+
+
+class DescribeTopics(Request[_Request]):  # type: ignore[misc]
+    API_KEY = 3
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def build(self, request_struct_class: Any) -> Any:
+        return request_struct_class([("00" * 16, name, {}) for name in self._names], False, False, True, {})

@@ -1,0 +1,131 @@
+"""The monitor role: one Faust agent that feeds the monitor's logic, with its outbox and upkeep beside it."""
+
+import asyncio
+import logging
+import tempfile
+import time
+from collections import deque
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import filelock
+from aiokafka import TopicPartition
+
+from calibrant_models.errors import UserError
+from calibrant_models.monitoring.monitor import Monitor
+from calibrant_models.monitoring.overview import Overview, overview
+from calibrant_models.monitoring.state import State
+from calibrant_models.monitoring.upkeep import forget, record_history
+from calibrant_stream.cards import Cards
+from calibrant_stream.cluster import CLOSE_WITHIN_S, Topics
+from calibrant_stream.faust_batches import BatchApp
+from calibrant_stream.intake import KINDS, Intake
+from calibrant_stream.lifecycle import Context, keep_working, until_first
+from calibrant_stream.outbox import post_alerts, publish_alerts
+
+log = logging.getLogger(__name__)
+UPKEEP_EVERY_S = 2
+FORGET_EVERY_S = 60
+MOST_UPKEEP_SHARE = 0.05  # of the time, however large the windows are
+FLOW_POINTS = 600
+
+
+class Flow(NamedTuple):
+    time: float
+    records_per_s: float
+    lag: int
+
+
+class MonitorRole:
+    def __init__(self, context: Context) -> None:
+        self._context, self._settings = context, context.config.monitor
+        self.flow: deque[Flow] = deque(maxlen=FLOW_POINTS)
+        self.overview = Overview(None, {}, [], [])
+        self._lags: dict[TopicPartition, int] = {}
+        gauge = context.operations.gauge
+        self._counts = gauge("count", "What the state has counted, over all restarts", "what")
+        self._figures = gauge("window", "A figure of a variable's window of labels", "bundle", "variable", "figure")
+        self._open = gauge("open_alerts", "Alerts that are raised and not cleared", "kind")
+
+    async def run(self) -> None:
+        path = self._settings.state
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(f"{path}.lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"Another monitor is using {path}. The monitor is one worker.") from None
+        with lock, closing(State(path)) as state:
+            webhook = self._settings.webhook
+            await until_first(
+                keep_working(self._context, lambda topics: self._work(state, topics)),
+                self._keep_up(state),
+                publish_alerts(state, self._context.config.kafka),
+                *([post_alerts(state, webhook.get_secret_value())] if webhook else []),
+            )
+
+    async def _work(self, state: State, topics: Topics) -> None:
+        context, cards = self._context, Cards(self._context.config.kafka, topics["bundles"])
+        await cards.refresh()
+        if not cards.known:
+            log.info("Waiting for a scorer to announce its bundle")
+        while not cards.known:  # labels cannot be read without one
+            if not await context.pause(0.5):
+                return
+            await cards.refresh()
+        intake = Intake(Monitor(state, self._settings), topics, cards)
+        failure: asyncio.Future[None] = asyncio.Future()
+
+        async def agent(stream: Any) -> None:
+            app.backlog = stream.channel.queue.qsize
+            try:
+                async for fetched in stream:
+                    if not await intake.take(fetched):
+                        await app.consumer.perform_seek()
+                    self._lags[fetched.partition] = max(fetched.end - fetched.records[-1].offset - 2, 0)
+            except Exception as error:  # Faust would restart the agent, and go on without that batch
+                failure.set_exception(error)
+                await asyncio.Future()
+
+        async def until_stopped() -> None:
+            await app.start()
+            while not app.should_stop and not app._crash_reason and await context.pause(0.2):
+                context.operations.working = bool(app.consumer.assignment())
+            if app._crash_reason:
+                raise app._crash_reason
+
+        with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
+            app = BatchApp(context.config.kafka, intake.offsets, scratch)
+            app.agent(app.batches(*(topics[kind].name for kind in KINDS)), name="monitor")(agent)
+            app.finalize()
+            try:
+                await until_first(until_stopped(), failure)
+            finally:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(app.stop(), CLOSE_WITHIN_S)
+
+    async def _keep_up(self, state: State) -> None:
+        last, records, forgotten = time.time(), state.count("records"), 0.0
+        while True:
+            began = time.time()
+            with state.transaction():
+                record_history(state, self._settings)
+                if began - forgotten >= FORGET_EVERY_S:
+                    forget(state, self._settings, forgotten := began)
+            self.overview = overview(state, self._settings.window)
+            now = self.overview.counts["records"]
+            self.flow.append(Flow(began, (now - records) / max(began - last, UPKEEP_EVERY_S), sum(self._lags.values())))
+            last, records = began, now
+            self._export()
+            await asyncio.sleep(max(UPKEEP_EVERY_S, (time.time() - began) / MOST_UPKEEP_SHARE))
+
+    def _export(self) -> None:
+        self._context.operations.lag.set(self.flow[-1].lag)
+        for what, count in self.overview.counts.items():
+            self._counts.labels(what).set(count)
+        self._figures.clear()
+        for track in self.overview.tracks:
+            for figure, value in (track.figures.numbers() | {"label_coverage": track.coverage}).items():
+                if value is not None:
+                    self._figures.labels(track.bundle, track.variable, figure).set(value)
+        for kind in ("calibration", "scores"):
+            self._open.labels(kind).set(sum(alert["open"] and alert["kind"] == kind for alert in self.overview.alerts))
