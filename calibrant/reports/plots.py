@@ -4,6 +4,8 @@ import io
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from typing import Any
+
 import matplotlib
 import numpy as np
 from markupsafe import Markup
@@ -15,7 +17,7 @@ from calibrant_models.calibration.reliability import Reliability
 from calibrant_models.evaluation.decisions import Cuts
 
 BLUE, ORANGE, GREY = "#1f5fa8", "#c9661a", "#8a8f98"
-STYLE = {
+STYLE: Any = {
     "svg.fonttype": "none",  # text stays text, in the browser's own fonts
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans"],

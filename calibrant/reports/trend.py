@@ -30,7 +30,7 @@ def check_plottable(path: Path) -> None:
 def write_trend(path: Path, table: pa.Table, keys: Sequence[str]) -> None:
     """Along the month or year, if there is one, with a line for each of the largest other groups."""
     timed = [key for period in ("month", "year") for key in keys if fold(key) == period]
-    along = [*timed, *keys, None][0]
+    along = [*timed, *keys, ""][0]
     rows = [row for row in table.to_pylist() if row["rate"] is not None]
     steps = sorted({row.get(along) for row in rows}, key=lambda step: (step is None, step))
     panels: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))

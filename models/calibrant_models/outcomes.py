@@ -19,7 +19,7 @@ def ruled_out(codes: Ints) -> Ints:
 
 def possible_classes(codes: Ints, classes: int) -> Bools:
     column, every = codes[:, None], np.arange(classes)
-    return np.where(column >= 0, column == every, ruled_out(column) != every)
+    return np.asarray(np.where(column >= 0, column == every, ruled_out(column) != every))
 
 
 def both_sides(p: Floats) -> Floats:

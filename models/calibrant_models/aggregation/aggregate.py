@@ -107,14 +107,9 @@ def _keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Sco
     """Define `latest`: each id's last scoring. Only the ids that repeat are ever sorted."""
     last = len(scored.quantities)
     valid = " AND ".join(f"p{at} > 0 AND p{at} < 1" for at in range(last))
-    bad = db.sql(f"SELECT id, w FROM scored WHERE ok AND NOT coalesce({valid} AND w >= 0, false) LIMIT 1").fetchone()
-    if bad:
-        problem = (
-            f"no weight in {scored.weight!r}"
-            if bad[1] is None
-            else "a probability that is missing or not inside (0, 1)"
-        )
-        raise UserError(f"{source.path}: the report {bad[0]!r} has {problem}. Score it again from a complete table.")
+    for id_, w in _rows(db, f"SELECT id, w FROM scored WHERE ok AND NOT coalesce({valid} AND w >= 0, false) LIMIT 1"):
+        problem = f"no weight in {scored.weight!r}" if w is None else "a probability that is missing or not in (0, 1)"
+        raise UserError(f"{source.path}: the report {id_!r} has {problem}. Score it again from a complete table.")
     db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
     db.execute(
         """CREATE VIEW latest AS
@@ -179,7 +174,7 @@ def _label_schema(scored: Scored) -> Schema:
     """The bundle's own, with its label columns and codes; failing that, what the columns' names tell."""
     for card in scored.cards.values():
         return card.spec
-    classes = defaultdict(list)
+    classes: dict[str, list[str]] = defaultdict(list)
     for quantity in scored.quantities:
         classes[quantity.variable] += filter(None, [quantity.outcome])
     return Schema(

@@ -14,7 +14,8 @@ def by_length(lengths: Ints, token_budget: int, max_rows: int) -> list[Ints]:
     """
     order = np.argsort(-lengths, kind="stable")
     descending = -lengths[order]
-    batches, start = [], 0
+    batches: list[Ints] = []
+    start = 0
     while start < len(order):
         width = -int(descending[start])
         fit = start + min(max(token_budget // width, 1), max_rows)

@@ -1,4 +1,4 @@
-"""Building the FP16 engine. `trt` is the module tensorrt, or tensorrt_rtx, which builds without a GPU."""
+"""Building the FP16 engine. `trt` is the module tensorrt, or TensorRT-RTX's, which builds without a GPU."""
 
 import hashlib
 import logging

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -38,7 +39,7 @@ class TextReader:
         self._tokenizer.encode_special_tokens = True  # "[SEP]" in a narrative is text
         model = json.loads(tokenizer_json)["model"]
         unknown = model.get("unk_token")
-        self._unknown_id = self._tokenizer.token_to_id(unknown) if unknown else model.get("unk_id")
+        self._unknown_id: Any = self._tokenizer.token_to_id(unknown) if unknown else model.get("unk_id")
         self._max_tokens = settings.max_tokens
         self._replacements = {_tidy(old): _tidy(new) for old, new in settings.replace.items()}
         longest_first = sorted(self._replacements, key=len, reverse=True)
@@ -86,9 +87,8 @@ class TextReader:
 
 def foreign_share(texts: Sequence[str | None], tokens: Tokens) -> float:
     """The share of texts that have words and are still unreadable; "-" and the like do not count."""
-    return sum(bool(WORD.search(texts[row] or "")) for row in np.flatnonzero(tokens.status == Status.UNREADABLE)) / len(
-        texts
-    )
+    unreadable = np.flatnonzero(tokens.status == Status.UNREADABLE).tolist()
+    return sum(bool(WORD.search(texts[row] or "")) for row in unreadable) / len(texts)
 
 
 def _tidy(text: str) -> str:

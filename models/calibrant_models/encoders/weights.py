@@ -99,7 +99,8 @@ def load_pretrained(encoder: str) -> EncoderWeights:
             f"Choose one of {', '.join(FAMILIES)}, with GELU and absolute positions."
         )
     tensors = {}
-    for name, stored in safetensors.deserialize(encoder_file(encoder, "model.safetensors").read_bytes()):
+    content = encoder_file(encoder, "model.safetensors").read_bytes()
+    for name, stored in safetensors.deserialize(content):  # type: ignore[no-untyped-call]
         for pattern, replacement in RENAMES:
             name = re.sub(pattern, replacement, name)
         if name.startswith(("embeddings.", "encoder.")) and name.endswith((".weight", ".bias")):
@@ -125,4 +126,4 @@ def _float32(stored: dict[str, Any]) -> Floats:
         flat = (np.frombuffer(stored["data"], "<u2").astype("<u4") << 16).view("<f4")
     else:
         flat = np.frombuffer(stored["data"], {"F16": "<f2", "F32": "<f4", "F64": "<f8"}[stored["dtype"]])
-    return flat.astype(np.float32, copy=False).reshape(stored["shape"])
+    return np.asarray(flat, np.float32).reshape(stored["shape"])

@@ -137,8 +137,8 @@ def _sheet(schema: Schema, source: ReportTable, reasons: dict[int, str], audit_w
     table, columns = source.table, schema.columns
     carried = {name: table.find(name) for name in (columns.time, *columns.keep, columns.weight) if name}
     names = {own: name for name, own in carried.items() if own}
-    for own, wanted in ((source.text_columns, columns.text), (source.id_columns, columns.id)):
-        names = dict(zip(own, wanted if len(own) == len(wanted) else own, strict=True)) | names
+    for given, wanted in ((source.text_columns, columns.text), (source.id_columns, columns.id)):
+        names = dict(zip(given, wanted if len(given) == len(wanted) else given, strict=True)) | names
     rows = sorted(reasons)
     found: dict[str, list[str | None]] = {name: [] for name in names.values()}
     for chunk in table.chunks(list(names)):

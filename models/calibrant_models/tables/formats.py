@@ -174,7 +174,7 @@ class Workbook(_Grid):
         self._path = source.path
         try:
             with python_calamine.CalamineWorkbook.from_path(source.path) as book:
-                sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+                sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names}
         except python_calamine.CalamineError as error:
             raise UserError(f"{source.path} is not a readable xlsx workbook: {error}.") from None
         filled = [name for name, sheet in sheets.items() if sheet.height]

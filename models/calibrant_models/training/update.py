@@ -48,4 +48,4 @@ def _ece(p: Floats, codes: Ints, w: Floats) -> float:
     if (codes >= 0).all():
         return reliability(*top_label(p, codes), w).ece
     answers = np.where(codes >= 0, codes, ruled_out(codes))
-    return reliability(both_sides(p)[np.arange(len(p)), answers], codes >= 0, w).ece
+    return reliability(both_sides(p)[np.arange(len(p)), answers], (codes >= 0).astype(np.float64), w).ece

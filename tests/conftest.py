@@ -1,0 +1,72 @@
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import calibrant
+from calibrant.cli import main
+from calibrant_stream.broker import local_broker
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("CALIBRANT_DATA"):
+        pytest.skip("CALIBRANT_DATA does not name the folder of real data")
+    return Path(os.environ["CALIBRANT_DATA"])
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return tiny.write_encoder(tmp_path_factory.mktemp("tiny") / "encoder")
+
+
+@pytest.fixture(scope="session")
+def bundle(encoder):
+    return tiny.write_bundle(encoder.parent / "bundle", encoder)
+
+
+@pytest.fixture(scope="session")
+def model(bundle):
+    return calibrant.load(bundle)
+
+
+@pytest.fixture(scope="session")
+def broker():
+    with local_broker() as started:
+        yield started
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd, tmp_path):
+    """Runs a command in this process, in the test's folder, and checks its exit status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["calibrant", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        out, err = capfd.readouterr()
+        assert (exit_.value.code or 0) == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def page():
+    """A page in a real browser, with what it tried to fetch in `fetched` and any dialog in `dialogs`."""
+    import shutil
+
+    from playwright.sync_api import sync_playwright
+
+    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no Chromium on the PATH")
+    with sync_playwright() as playwright:
+        opened = playwright.chromium.launch(executable_path=browser).new_page(viewport={"width": 1100, "height": 900})
+        opened.fetched, opened.dialogs = [], []
+        opened.on("request", lambda request: opened.fetched.append(request.url))
+        opened.on("dialog", lambda dialog: (opened.dialogs.append(dialog.message), dialog.dismiss()))
+        yield opened

@@ -1,0 +1,31 @@
+"""The FP16 graph, run on the CPU with every intermediate value rounded to FP16."""
+
+import numpy as np
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from scipy.special import erf
+
+from calibrant_models.encoders.graph import build_graph
+
+
+class MatMul(OpRun):
+    """Accumulates in float32, as tensor cores do."""
+
+    def _run(self, a, b):
+        return ((a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype),)
+
+
+class Erf(OpRun):
+    def _run(self, x):
+        return (erf(x.astype(np.float32)).astype(x.dtype),)
+
+
+class HalfOnCpu:
+    name, token_budget, max_rows = "FP16 graph", 1024, 64
+
+    def __init__(self, weights):
+        self.hidden_size = weights.architecture.hidden_size
+        self._graph = ReferenceEvaluator(build_graph(weights, half=True), new_ops=[MatMul, Erf])
+
+    def run(self, batches):
+        return [self._graph.run(None, {"ids": ids, "mask": mask})[0] for ids, mask in batches]

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from scipy.special import expit, logit, softmax
+
+from calibrant_kernels.bins import binned_sums
+from calibrant_kernels.decisions import draw, least_cost
+from calibrant_kernels.detectors import RIVAL_SHIFTS, RIVAL_SLOPES, first_alarm, log_evidence
+from calibrant_kernels.maps import affine_probabilities, class_log_odds, lookup
+from tests import twins
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_affine_probabilities_are_a_sigmoid_or_a_softmax(rng):
+    z, a, b = rng.normal(0, 4, (200, 5)), rng.uniform(0.2, 2, 5), rng.normal(size=5)
+    np.testing.assert_allclose(affine_probabilities(z, a, b), softmax(a * z + b, axis=1), atol=1e-6)
+    np.testing.assert_allclose(affine_probabilities(z[:, :1], a, b), expit(a[0] * z[:, :1] + b[0]), atol=1e-6)
+
+
+@pytest.mark.parametrize("z", [[[1e6], [-1e6]], [[1e6, -1e6, 0]]])
+def test_no_probability_is_zero_or_one_even_in_float32(z):
+    p = affine_probabilities(np.array(z), np.ones(3), np.zeros(3)).astype(np.float32)
+    assert ((p > 0) & (p < 1)).all()
+
+
+def test_class_log_odds_stay_finite_where_the_softmax_rounds_to_one(rng):
+    z = rng.normal(0, 2, (100, 4))
+    np.testing.assert_allclose(class_log_odds(z), logit(softmax(z, axis=1)), atol=1e-9)
+    np.testing.assert_allclose(class_log_odds(np.array([[2000.0, 0]])), [[2000, -2000]])
+
+
+def test_lookup_interpolates_each_column_through_its_own_knots(rng):
+    sizes = [2, 3, 4, 5, 8, 33, 100]
+    knots = np.concatenate([np.r_[-5, np.sort(rng.uniform(-5, 5, size - 2)), 5] for size in sizes])
+    values, starts = rng.uniform(0.01, 0.99, len(knots)), np.cumsum([0, *sizes])
+    x = rng.uniform(-5, 5, (300, len(sizes)))
+    x[:100, -1] = knots[-100:]
+    np.testing.assert_allclose(lookup(x, starts, knots, values), twins.lookup(x, starts, knots, values), atol=1e-12)
+
+
+def test_knots_a_denormal_apart_give_no_infinite_slope():
+    x = np.array([[-1], [0], [1e-318], [2e-318], [1]])
+    p = lookup(x, np.array([0, 2]), np.array([0, 2e-318]), np.array([0.2, 0.6]))[:, 0]
+    np.testing.assert_allclose(p, [0.199, 0.2, 0.4, 0.6, 0.602], atol=1e-5)
+
+
+def test_binned_sums_match_bincount(rng):
+    p, y, w = rng.uniform(size=500), rng.integers(2, size=500).astype(float), rng.uniform(size=500)
+    terms = [None, w, w * w, w * p, w * y, w * w * p * (1 - p)]
+    expected = [np.bincount((p * 10).astype(int), term) for term in terms]
+    np.testing.assert_allclose(binned_sums(p, y, w, np.arange(1, 10) / 10), expected)
+
+
+def test_least_cost_is_the_argmin_of_expected_cost(rng):
+    p, costs = rng.dirichlet(np.ones(4), 300), rng.uniform(0, 9, (3, 4))
+    assert (least_cost(p, costs) == (p @ costs.T).argmin(axis=1)).all()
+
+
+def test_a_probability_exactly_at_the_threshold_is_flagged():
+    p = np.array([0.1, 0.0999999])
+    assert least_cost(np.column_stack([1 - p, p]), np.array([[1.0, 0], [0, 9]])).tolist() == [0, 1]
+
+
+def test_draw_inverts_the_cumulative_distribution(rng):
+    p, u = rng.dirichlet(np.ones(4), 300), rng.uniform(size=300)
+    assert (draw(p, u) == (u[:, None] >= p.cumsum(axis=1)).sum(axis=1)).all()
+
+
+@pytest.mark.parametrize("stake", [1.0, 0.3])
+@pytest.mark.parametrize("error", [-0.25, 0, 0.25])
+def test_evidence_has_expectation_at_most_one_within_the_tolerance(stake, error):
+    p = expit(np.linspace(-15, 15, 301))
+    truth, stakes = expit(logit(p) + error)[:, None], np.full(len(p), stake)
+    yes, no = (np.exp(log_evidence(p, np.full(len(p), y), stakes)) for y in (1.0, 0.0))
+    assert (truth * yes + (1 - truth) * no <= 1 + 1e-9).all()
+
+
+def test_the_alarm_follows_the_shiryaev_roberts_recursion(rng):
+    z = rng.normal(0, 2, 2000)
+    y = (rng.uniform(size=2000) < expit(z + 1)).astype(float)
+    q = expit(z[:, None] * RIVAL_SLOPES + RIVAL_SHIFTS)
+    null = np.clip(q, expit(z - 0.25)[:, None] - 0.005, expit(z + 0.25)[:, None] + 0.005)
+    r, means = np.zeros(8), []
+    for e in np.where(y[:, None], q / null, (1 - q) / (1 - null)):
+        r = (r + 1) * e
+        means.append(r.mean())
+    found = first_alarm(log_evidence(expit(z), y, np.ones(2000)), np.full(8, -np.inf), 1e6)
+    assert 0 < found == np.argmax(np.array(means) >= 1e6)

@@ -1,0 +1,90 @@
+"""One contract for every backend. Those that need a GPU run where there is one."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from calibrant.demo.synthetic import synthetic_reports
+from calibrant_models.encoders import choice
+from calibrant_models.encoders.backend import embed
+from calibrant_models.encoders.batching import pad
+from calibrant_models.encoders.choice import CONCRETE, open_backend
+from calibrant_models.encoders.weights import load_pretrained
+from calibrant_models.errors import UserError
+from calibrant_models.network import Network
+
+TEXTS = ["leak", "", "road " * 500, *synthetic_reports(300, 5)["text"].to_pylist()]
+
+
+def probabilities(bundle, network, texts):
+    """Before CORD, which is exempt near ties."""
+    z = network.encode(texts).logits.astype(float)
+    return np.hstack([bundle.calibrations[name].map.apply(z[:, span]) for name, span in bundle.schema.spans.items()])
+
+
+def assert_within_tolerance(found, expected):
+    assert abs(found - expected).mean() <= 0.002
+    assert np.quantile(abs(found - expected), 0.999) <= 0.02
+
+
+@pytest.mark.parametrize("name", CONCRETE)
+def test_contract(name, model):
+    if name in ("tensorrt", "torch-cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    bundle, network = model.bundle, Network(model.bundle, name)
+    together = probabilities(bundle, network, TEXTS)
+    assert_within_tolerance(together, probabilities(bundle, Network(bundle, "torch-cpu"), TEXTS))
+    with ThreadPoolExecutor(4) as pool:
+        assert_within_tolerance(np.vstack(list(pool.map(lambda t: probabilities(bundle, network, [t]), TEXTS))), together)
+    assert network.encode([]).logits.shape == (0, bundle.schema.width)
+
+
+@pytest.mark.parametrize("family", ["BertForMaskedLM", "DistilBertModel", "RobertaForMaskedLM", "XLMRobertaModel"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_family_matches_transformers(family, dtype, encoder, tmp_path):
+    torch.manual_seed(0)
+    kind = getattr(transformers, family)
+    sizes = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    original = kind(kind.config_class(**sizes, intermediate_size=48, hidden_dim=48, initializer_range=0.2)).to(dtype)
+    original.save_pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_bytes((encoder / "tokenizer.json").read_bytes())
+    rows = [np.random.default_rng(n).integers(2, 99, n).astype(np.int32) for n in (3, 4, 60, 70)]
+    with torch.no_grad():
+        body = original.float().eval().base_model
+        expected = np.vstack([body(torch.tensor(pad([row])[0]).long()).last_hidden_state.mean(1) for row in rows])
+    for name in ("openvino-fp32", "torch-cpu"):
+        np.testing.assert_allclose(embed(open_backend(name, load_pretrained(str(tmp_path))), rows), expected, atol=2e-5)
+
+
+def test_another_family_is_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mpnet", "hidden_act": "gelu"}')
+    with pytest.raises(UserError, match="'mpnet'"):
+        load_pretrained(str(tmp_path))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is about machines without a GPU")
+def test_a_named_backend_never_falls_back_and_auto_says_when_it_does(model, monkeypatch, caplog):
+    for name, message in [("torch-cuda", "no CUDA device"), ("tensorrt", r"tensorrt"), ("abacus", "no backend 'abacus'")]:
+        with pytest.raises(UserError, match=message):
+            Network(model.bundle, name)
+    monkeypatch.setattr(choice, "_has_cuda_driver", lambda: True)
+    assert Network(model.bundle).backend.name.startswith("openvino")
+    assert "Passing over the torch-cuda backend" in caplog.text
+
+
+def test_a_backend_that_misses_the_probes_is_refused(model):
+    probes = model.bundle.probes
+    with pytest.raises(UserError, match="misses the bundle's probes"):
+        Network(replace(model.bundle, probes=probes.model_copy(update={"embeddings": probes.embeddings * 1.5})))
+
+
+def test_scoring_loads_neither_torch_nor_telemetry(bundle):
+    code = f"import sys, calibrant; calibrant.load({str(bundle)!r}, backend='openvino').score(['a']); print(*filter(sys.modules.get, sys.modules))"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "openvino" in loaded and not loaded & {"torch", "transformers", "openvino_telemetry", "aiokafka"}

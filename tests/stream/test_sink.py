@@ -1,0 +1,91 @@
+import pyarrow as pa
+import pytest
+from confluent_kafka.admin import AdminClient
+
+import calibrant
+from tests.rig import narrative, reports
+
+DIES_WHILE_WRITING = """
+import os, signal
+from calibrant_stream import folder
+def half_written(path, *_):
+    path.write_bytes(b"PAR1")
+    os.kill(os.getpid(), signal.SIGKILL)
+folder.write_parquet = half_written
+"""
+
+
+def test_parquet_holds_the_topics_values_through_a_kill_in_mid_write(rig, model):
+    sent = [{"id": "first", "text": "", "site": None}, *map(narrative, reports(200))]
+    rig.ready(rig.start("scorer"))
+    sink = rig.start("sink")
+    rig.send("narratives", sent[:1])
+    rig.wait(rig.rows)
+    rig.stop(sink)
+    rig.send("narratives", sent[1:])
+    assert rig.start("sink", DIES_WHILE_WRITING).wait(60) == -9
+    assert len(rig.parquet()) == 1
+    rig.start("sink")
+    rig.wait(lambda: rig.rows() == len(sent))
+
+    table = rig.parquet()
+    assert table.schema.equals(model.card.raw_columns) and table["site"].type == pa.int64()
+    rows = {row["id"]: row for row in table.to_pylist()}
+    for value in rig.values("calibrated"):
+        untimed = {name: cell for name, cell in value.items() if name not in ("time", "scored_at")}
+        assert untimed.items() <= rows[value["id"]].items() and "rollover_prob" not in value
+    raw = model.score([record["text"] for record in sent], raw=True)["rollover_prob"].to_pylist()
+    assert [rows[record["id"]]["rollover_prob"] for record in sent] == pytest.approx(raw, abs=0.02)
+
+
+def test_alternating_bundles_and_days_make_few_files_and_size_rolls_them(rig, bundle, other_bundle):
+    rig.configure(sink={"roll_s": 600})
+    rig.create_topics()
+    for turn, path in enumerate((bundle, other_bundle)):
+        rig.configure(bundle=str(path))
+        scorer = rig.start("scorer")
+        rig.send("narratives", map(narrative, reports(100, turn)))
+        rig.wait(lambda turn=turn: rig.committed("scorer", "narratives") == 100 * (turn + 1))
+        rig.stop(scorer)
+    messages = sorted(rig.read("calibrated"), key=lambda message: message.key()[::-1])
+    for message in messages:
+        rig.send("calibrated", [message.value()], headers=message.headers(), partition=0, flush=False)
+    rig.send("calibrated", [b"not ours"], partition=1)
+    rig.stop(rig.ready(rig.start("sink")))
+    assert len(rig.files()) == 4 and len(rig.parquet()) == 400
+    assert set(rig.parquet()["bundle"].to_pylist()) == {calibrant.load(path).bundle.id for path in (bundle, other_bundle)}
+
+    rig.configure(sink={"roll_mb": 0.01, "path": "again"}, kafka={"groups": {"sink": rig.config.kafka.prefix}})
+    rig.start("sink")
+    assert rig.wait(lambda: rig.rows() >= 300)
+
+
+def test_new_columns_need_a_new_folder_and_nothing_is_lost_between_them(rig):
+    scorer, sink = rig.ready(rig.start("scorer")), rig.start("sink")
+    rig.send("narratives", map(narrative, reports(50)))
+    rig.wait(lambda: rig.rows() == 50)
+    rig.stop(scorer)
+    (rig.folder / "policy.toml").write_text("[collision]\nmin_probability = 0.8")
+    rig.configure(policy="policy.toml")
+    assert rig.start("scorer").wait(60) == 2 and "set a new sink.path" in rig.log()
+
+    old = rig.config.sink.path
+    rig.configure(sink={"path": "new"})
+    rig.start("scorer")
+    rig.send("narratives", map(narrative, reports(30, 8)))
+    assert sink.wait(60) == 2 and "adds policy, collision_action" in rig.log(sink)
+    rig.start("sink")
+    rig.wait(lambda: rig.rows() == 30)
+    assert "collision_action" in rig.parquet().column_names and len(list(old.glob("*/*.parquet"))) <= 8
+
+
+def test_a_topic_that_is_made_anew_is_read_from_its_start(rig):
+    rig.start_all()
+    rig.send("narratives", map(narrative, reports(100)))
+    rig.wait(lambda: rig.rows() == rig.count("records") == 100)
+    admin = AdminClient(rig.client)
+    admin.delete_topics([rig.config.kafka.topic("calibrated")])[rig.config.kafka.topic("calibrated")].result()
+    rig.wait(lambda: rig.log().count("made anew") == 3)
+    rig.send("narratives", map(narrative, reports(40, 8)))
+    rig.wait(lambda: rig.rows() == rig.count("records") == 140)
+    assert len(set(rig.parquet()["id"].to_pylist())) == 140
