@@ -61,5 +61,9 @@ def aggregate_coverage(truth, sizes, sets=200):
 if __name__ == "__main__":
     show(["truth", "coverage", "mean width"], [[truth, *probability_coverage(truth)] for truth in TRUTHS])
     sizes = (300, 3000, 30_000)
-    rows = [[truth, size, *found] for truth in TRUTHS for size, found in zip(sizes, aggregate_coverage(truth, sizes, 400), strict=True)]
+    rows = [
+        [truth, size, *found]
+        for truth in TRUTHS
+        for size, found in zip(sizes, aggregate_coverage(truth, sizes, 400), strict=True)
+    ]
     show(["truth", "reports in the group", "coverage", "with a tenth labelled"], rows)

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from calibrant_models.bundle import Bundle, load_bundle
-from calibrant_models.encoders.backend import Backend, embed
+from calibrant_models.encoders.backend import Backend, BackendUnavailable, embed
 from calibrant_models.encoders.choice import CONCRETE, open_backend
 from calibrant_models.encoders.text import TextReader
 from calibrant_models.encoders.weights import load_pretrained
@@ -57,6 +57,8 @@ def _backends(bundle: Bundle | None) -> Iterator[Check]:
                 if miss > EMBEDDING_TOLERANCE:
                     raise UserError(f"Its embeddings are {miss:.0%} off.")
             yield Check(name, "ok", f"{backend.name}: {error_text} of the probes; {_speed(reader, backend)}")
+        except BackendUnavailable as error:
+            yield Check(name, "unavailable", f"{error}.")
         except (UserError, RuntimeError, FloatingPointError) as error:
             yield Check(name, "failed", str(error))
 

@@ -1,9 +1,11 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 import calibrant
 from calibrant.cli import main
@@ -58,10 +60,6 @@ def cli(monkeypatch, capfd, tmp_path):
 @pytest.fixture
 def page():
     """A page in a real browser, with what it tried to fetch in `fetched` and any dialog in `dialogs`."""
-    import shutil
-
-    from playwright.sync_api import sync_playwright
-
     if not (browser := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no Chromium on the PATH")
     with sync_playwright() as playwright:

@@ -21,7 +21,7 @@ class Erf(OpRun):
 
 
 class HalfOnCpu:
-    name, token_budget, max_rows = "FP16 graph", 1024, 64
+    name, precision, token_budget, max_rows = "the graph", "FP16", 1024, 64
 
     def __init__(self, weights):
         self.hidden_size = weights.architecture.hidden_size

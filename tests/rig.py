@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import subprocess
 import sys
 import time
 import urllib.error
@@ -25,7 +24,12 @@ from calibrant_stream.config import ROLES, TOPIC_KINDS, read_config
 from calibrant_stream.tether import start_tethered, stop_tethered
 
 SESSION_S = 3
-DEFAULTS = {"kafka": {"session_timeout_s": SESSION_S}, "scorer": {"port": 0}, "sink": {"roll_s": 0.5, "port": 0}, "monitor": {"port": 0}}
+DEFAULTS = {
+    "kafka": {"session_timeout_s": SESSION_S},
+    "scorer": {"port": 0},
+    "sink": {"roll_s": 0.5, "port": 0},
+    "monitor": {"port": 0},
+}
 
 
 def reports(rows, seed=7, **options):
@@ -84,7 +88,14 @@ class Rig:
         code = f"{prelude}\nfrom calibrant.cli import main; main()"
         log = self.folder / f"{role}-{len(self.logs)}.log"
         with log.open("wb") as output:
-            command = [sys.executable, "-c", code, "run", self.path, *(["--tethered", "--role", role] if role in ROLES else [])]
+            command = [
+                sys.executable,
+                "-c",
+                code,
+                "run",
+                self.path,
+                *(["--tethered", "--role", role] if role in ROLES else []),
+            ]
             process = start_tethered(command, stderr=output, cwd=self.folder)
         self.processes[role].append(process)
         self.logs[process] = log
@@ -125,14 +136,23 @@ class Rig:
         producer = self.producer if producer is None else producer
         for value in values:
             key = str(value.get("id")) if isinstance(value, dict) else None
-            producer.produce(self.config.kafka.topic(kind), json.dumps(value) if isinstance(value, dict) else value, key, **options)
+            producer.produce(
+                self.config.kafka.topic(kind), json.dumps(value) if isinstance(value, dict) else value, key, **options
+            )
         assert not flush or producer.flush(60) == 0
 
     def read(self, kind):
         """Every committed message so far."""
         topic = self.config.kafka.topic(kind)
-        settings = {"group.id": "reader", "enable.partition.eof": True, "enable.auto.commit": False, "fetch.wait.max.ms": 20}
-        with closing(confluent_kafka.Consumer(self.client | settings | {"isolation.level": "read_committed"})) as consumer:
+        settings = {
+            "group.id": "reader",
+            "enable.partition.eof": True,
+            "enable.auto.commit": False,
+            "fetch.wait.max.ms": 20,
+        }
+        with closing(
+            confluent_kafka.Consumer(self.client | settings | {"isolation.level": "read_committed"})
+        ) as consumer:
             open_ = set(consumer.list_topics(topic, 30).topics[topic].partitions)
             consumer.assign([confluent_kafka.TopicPartition(topic, p, confluent_kafka.OFFSET_BEGINNING) for p in open_])
             messages = []
@@ -186,4 +206,6 @@ class Rig:
         assert duckdb.sql(f"SELECT count(*) FROM '{self.config.sink.path}/**/*.parquet'").fetchall() == [(rows,)]
         assert [self.count(name) for name in ("records", "reports", "label_records")] == [rows] * 3
         with self.state() as state:
-            assert dict(state.all("SELECT variable, sum(labels) FROM tracks GROUP BY 1")) == dict.fromkeys(SCHEMA.variables, rows)
+            assert dict(state.all("SELECT variable, sum(labels) FROM tracks GROUP BY 1")) == dict.fromkeys(
+                SCHEMA.variables, rows
+            )

@@ -14,9 +14,18 @@ from calibrant_models.training.train import Options, train
 
 
 def write_encoder(folder, hidden=64, layers=1):
-    words = {word.strip(".,;").lower() for text in synthetic_reports(300, 0)["text"].to_pylist() for word in text.split()}
+    words = {
+        word.strip(".,;").lower() for text in synthetic_reports(300, 0)["text"].to_pylist() for word in text.split()
+    }
     letters = string.ascii_lowercase + string.digits
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *sorted({*words, *letters, *string.punctuation} - {""}), *(f"##{c}" for c in letters)]
+    tokens = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        *sorted({*words, *letters, *string.punctuation} - {""}),
+        *(f"##{c}" for c in letters),
+    ]
     tokenizer = Tokenizer(models.WordPiece({token: at for at, token in enumerate(tokens)}, unk_token="[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))

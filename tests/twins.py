@@ -24,7 +24,9 @@ def cord(z, q, eta, margin):
 def lookup(x, starts, knots, values):
     """Inside the knots."""
     spans = map(slice, starts[:-1], starts[1:])
-    return np.column_stack([np.interp(column, knots[span], values[span]) for column, span in zip(x.T, spans, strict=True)])
+    return np.column_stack(
+        [np.interp(column, knots[span], values[span]) for column, span in zip(x.T, spans, strict=True)]
+    )
 
 
 def ece(p, y, bins=15):

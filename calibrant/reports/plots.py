@@ -3,7 +3,6 @@
 import io
 from collections.abc import Sequence
 from datetime import UTC, datetime
-
 from typing import Any
 
 import matplotlib

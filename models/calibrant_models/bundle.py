@@ -43,6 +43,7 @@ class Probes(Stored):
 
     texts: tuple[str, ...]
     embeddings: FloatArray
+    allows_bf16: bool = True
 
 
 class HeldOut(Stored):

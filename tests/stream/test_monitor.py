@@ -52,7 +52,10 @@ def test_from_healthy_through_drift_alert_recalibration_and_swap_to_cleared(rig,
     rig.start_all()
     healthy, drifted, later = reports(1500, 11), reports(2000, 12, winter=True), reports(1500, 13, winter=True)
     play(rig, healthy)
-    stored = {row["id"]: row["icy_road_calibrated_prob"] for row in rig.wait(lambda: rig.rows() == 1500 and rig.parquet()).to_pylist()}
+    stored = {
+        row["id"]: row["icy_road_calibrated_prob"]
+        for row in rig.wait(lambda: rig.rows() == 1500 and rig.parquet()).to_pylist()
+    }
     p, y = zip(*((stored[report["id"]], report["icy_road"]) for report in healthy[-1000:]), strict=True)
     assert figures(rig, "icy_road").ece == pytest.approx(metrics.ece(p, y), abs=1e-12)
     assert rig.read("alerts") == []
@@ -83,12 +86,24 @@ def test_aborted_bad_and_early_records_are_kept_apart(rig):
     rig.send("labels", map(labels, sent), producer=aborting)
     aborting.abort_transaction(30)
     feedback = {"id": sent[0]["id"], "variable": "collision", "answer": "angle", "correct": False, "chance": 0.5}
-    rig.send("labels", [b"\xff", None, {"id": "a", "rollover": "maybe"}, feedback | {"chance": 0}, feedback, {"id": "never", "rollover": 1}])
+    rig.send(
+        "labels",
+        [
+            b"\xff",
+            None,
+            {"id": "a", "rollover": "maybe"},
+            feedback | {"chance": 0},
+            feedback,
+            {"id": "never", "rollover": 1},
+        ],
+    )
     rig.wait(lambda: rig.count("label_records") == 6)
     rig.send("narratives", [*map(narrative, sent), *[b"junk"] * 60], partition=0)
     rig.wait(lambda: rig.count("records") == 20 and rig.count("dead_letters") == 60)
     assert (rig.count("matched"), rig.count("bad_labels")) == (1, 3)
-    assert [(alert["kind"], alert["signal"]) for alert in rig.wait(lambda: rig.values("alerts"))] == [("scores", "dead_letters")]
+    assert [(alert["kind"], alert["signal"]) for alert in rig.wait(lambda: rig.values("alerts"))] == [
+        ("scores", "dead_letters")
+    ]
     monitor = rig.running("monitor")[0]
     rig.wait(lambda: 'calibrant_monitor_count{what="unmatched"} 1.0' in rig.get(monitor, "/metrics")[1])
     second = rig.start("monitor")
@@ -119,7 +134,9 @@ _Thread._fetch_records = lossy
 def test_the_dashboard_shows_names_as_text_and_fetches_nothing(rig, encoder, page):
     schema = SCHEMA.model_copy(update={"variables": {HOSTILE: Variable(kind="binary", column="icy_road")}})
     schema = type(schema).model_validate(schema.model_dump())
-    rig.configure(bundle=str(tiny.write_bundle(rig.folder / "bundle", encoder, schema=schema, table=synthetic_reports(800, 1))))
+    rig.configure(
+        bundle=str(tiny.write_bundle(rig.folder / "bundle", encoder, schema=schema, table=synthetic_reports(800, 1)))
+    )
     rig.start_all()
     sent = reports(400, winter=True)
     rig.send("narratives", map(narrative, sent))
@@ -129,6 +146,9 @@ def test_the_dashboard_shows_names_as_text_and_fetches_nothing(rig, encoder, pag
     page.goto(rig.url(monitor))
     assert HOSTILE in page.inner_text("#alerts") and HOSTILE in page.inner_text("#windows")
     assert page.inner_text("#reports") == "400" and f"{figures(rig, HOSTILE).ece:.3f}" in page.inner_text("#windows")
-    assert np.all([svg.bounding_box()["width"] > 200 for svg in page.locator("svg").all()]) and page.locator("svg").count() == 4
+    assert (
+        np.all([svg.bounding_box()["width"] > 200 for svg in page.locator("svg").all()])
+        and page.locator("svg").count() == 4
+    )
     assert (page.locator("img").count(), page.dialogs, page.fetched) == (0, [], [rig.url(monitor) + "/"])
     assert rig.get(monitor, "/", Host="elsewhere.example")[0] == 403 and rig.get(monitor, "/healthz")[0] == 200

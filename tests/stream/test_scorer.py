@@ -83,7 +83,9 @@ Network.encode = planted
 
 
 @pytest.mark.parametrize(
-    "fault", ["assert len(calls) != 2", f"time.sleep({2 * SESSION_S} * (len(calls) > 1))"], ids=["fails once", "outlasts the session"]
+    "fault",
+    ["assert len(calls) != 2", f"time.sleep({2 * SESSION_S} * (len(calls) > 1))"],
+    ids=["fails once", "outlasts the session"],
 )
 def test_a_troubled_batch_of_three_comes_out_once(rig, fault):
     rig.create_topics()
@@ -139,10 +141,16 @@ def test_a_broken_or_reshaping_change_is_refused_and_a_sound_one_taken(rig, othe
     assert first["bundle"] == second["bundle"] == model.bundle.id and first["policy"] != second["policy"]
 
 
-@pytest.mark.parametrize("step", ["begin_transaction", "send_batch", "send_offsets_to_transaction", "commit_transaction", "too large", "fenced"])
+@pytest.mark.parametrize(
+    "step",
+    ["begin_transaction", "send_batch", "send_offsets_to_transaction", "commit_transaction", "too large", "fenced"],
+)
 def test_a_commit_that_fails_at_any_step_leaves_nothing_behind(rig, step):
     kafka = rig.config.kafka
-    source, result = TopicPartition(kafka.topic("narratives"), 0), Result(7, [Outgoing(b"a", b"{}", [])], [Outgoing(None, b"", [])])
+    source, result = (
+        TopicPartition(kafka.topic("narratives"), 0),
+        Result(7, [Outgoing(b"a", b"{}", [])], [Outgoing(None, b"", [])]),
+    )
 
     async def fail(*_, **__):
         await asyncio.sleep(0.2)  # time for what was sent before to reach the broker

@@ -8,17 +8,20 @@ from pathlib import Path
 import pytest
 import trustme
 from confluent_kafka import admin
+from cryptography.hazmat.primitives import serialization
 
 from calibrant_models.errors import UserError
 from calibrant_stream.access import check_access
 from calibrant_stream.broker import Broker, free_port
 from calibrant_stream.config import ROLES, TOPIC_KINDS
-from tests.rig import Rig, labels, narrative, reports, wait_for
+from tests.rig import Rig, labels, narrative, reports
 
 PASSWORD = "hunter2-secret"
 MECHANISMS = {"scorer": "PLAIN", "sink": "SCRAM-SHA-256", "monitor": "SCRAM-SHA-512"}
 MANUAL = (Path(__file__).parents[2] / "docs" / "operating.md").read_text()
-ACLS = re.findall(r"^\| (scorer|sink|monitor) \| (Read|Write) \| (topic|group|transactional id) \| (.+) \|$", MANUAL, re.M)
+ACLS = re.findall(
+    r"^\| (scorer|sink|monitor) \| (Read|Write) \| (topic|group|transactional id) \| (.+) \|$", MANUAL, re.M
+)
 
 
 @pytest.fixture(scope="module")
@@ -26,18 +29,19 @@ def secure(tmp_path_factory):
     folder, authority = tmp_path_factory.mktemp("secure"), trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(folder / "ca.pem")
-    from cryptography.hazmat.primitives import serialization
-
     key = serialization.load_pem_private_key(certificate.private_key_pem.bytes(), None)
-    pkcs8 = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    pkcs8 = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
     (folder / "broker.pem").write_bytes(pkcs8 + certificate.cert_chain_pems[0].bytes())
     broker, modules = Broker(folder), "org.apache.kafka.common.security"
     broker.secure = f"127.0.0.1:{free_port()}"
+    plain = f'{modules}.plain.PlainLoginModule required user_scorer="{PASSWORD}";'
     scram = f"{modules}.scram.ScramLoginModule required;"
     broker.settings = {
         "listeners": f"PLAINTEXT://{broker.bootstrap},SASL_SSL://{broker.secure},CONTROLLER://127.0.0.1:{broker.controller_port}",
         "sasl.enabled.mechanisms": ",".join(MECHANISMS.values()),
-        "listener.name.sasl_ssl.plain.sasl.jaas.config": f'{modules}.plain.PlainLoginModule required user_scorer="{PASSWORD}";',
+        "listener.name.sasl_ssl.plain.sasl.jaas.config": plain,
         "listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config": scram,
         "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": scram,
         "ssl.keystore.type": "PEM",
@@ -49,7 +53,9 @@ def secure(tmp_path_factory):
     broker.admin = admin.AdminClient({"bootstrap.servers": broker.bootstrap})
     for user in ("sink", "monitor"):
         info = admin.ScramCredentialInfo(admin.ScramMechanism[MECHANISMS[user].replace("-", "_")], 4096)
-        broker.admin.alter_user_scram_credentials([admin.UserScramCredentialUpsertion(user, info, PASSWORD.encode())])[user].result()
+        broker.admin.alter_user_scram_credentials([admin.UserScramCredentialUpsertion(user, info, PASSWORD.encode())])[
+            user
+        ].result()
     yield broker
     broker.stop()
 
@@ -76,10 +82,22 @@ def grant(rig, withheld=()):
     kafka, bindings = rig.config.kafka, []
     for role, operation, kind, names in ACLS:
         for name in re.findall(r"`calibrant\.([a-z-]+?)-?`", names):
-            own = {"topic": lambda n: kafka.topic(n.replace("-", "_")), "group": kafka.group}.get(kind, lambda _: kafka.transactional_id_prefix)
+            own = {"topic": lambda n: kafka.topic(n.replace("-", "_")), "group": kafka.group}.get(
+                kind, lambda _: kafka.transactional_id_prefix
+            )
             pattern = "PREFIXED" if kind == "transactional id" else "LITERAL"
             if (role, kind, name) != withheld:
-                bindings.append(admin.AclBinding(kind.replace(" ", "_").upper(), own(name), pattern, f"User:{role}", "*", operation.upper(), "ALLOW"))
+                bindings.append(
+                    admin.AclBinding(
+                        kind.replace(" ", "_").upper(),
+                        own(name),
+                        pattern,
+                        f"User:{role}",
+                        "*",
+                        operation.upper(),
+                        "ALLOW",
+                    )
+                )
     for future in rig.broker.admin.create_acls(bindings).values():
         future.result()
 
@@ -121,7 +139,9 @@ def test_a_missing_permission_is_named_at_start_up(rig, monkeypatch, withheld, n
     assert process.returncode == 2 and re.search(named, rig.log(process)) and "Traceback" not in rig.log(process)
 
 
-@pytest.mark.parametrize(("change", "named"), [({"username": "nobody"}, "refused the login"), ({"ca_file": None}, "not trusted")])
+@pytest.mark.parametrize(
+    ("change", "named"), [({"username": "nobody"}, "refused the login"), ({"ca_file": None}, "not trusted")]
+)
 def test_a_bad_login_or_certificate_is_named(rig, change, named):
     with pytest.raises(UserError, match=named):
         asyncio.run(check_access(rig.config.kafka.model_copy(update=change), "scorer"))

@@ -1,4 +1,3 @@
-import json
 import os
 import socket
 import subprocess
@@ -17,7 +16,9 @@ from tests.rig import wait_for
 
 
 def gone(processes):
-    return not psutil.wait_procs(processes, 60)[1] or all(each.status() == "zombie" for each in processes if each.is_running())
+    return not psutil.wait_procs(processes, 60)[1] or all(
+        each.status() == "zombie" for each in processes if each.is_running()
+    )
 
 
 def test_run_serves_what_publish_sends_and_drains_on_sigterm(rig, cli):
@@ -29,7 +30,12 @@ def test_run_serves_what_publish_sends_and_drains_on_sigterm(rig, cli):
     assert "500 records" in cli("publish", rig.path, table).err
     cli("publish", rig.path, table, "--labels", "--rate", 5000)
     rig.wait(lambda: rig.count("matched") == 2500)
-    listeners = [c.laddr.ip for child in psutil.Process(run.pid).children() for c in child.net_connections() if c.status == "LISTEN"]
+    listeners = [
+        c.laddr.ip
+        for child in psutil.Process(run.pid).children()
+        for c in child.net_connections()
+        if c.status == "LISTEN"
+    ]
     assert listeners == ["127.0.0.1"] * 3
     assert cli("doctor", "--config", rig.path).out.count("allows its topics and group") == 3
     rig.stop(run)
@@ -66,7 +72,9 @@ def test_publish_sends_nothing_from_a_bad_table_and_understands_feedback(rig, cl
     assert "row 3002" in cli("publish", rig.path, "bad.csv", status=2).err and rig.read("narratives") == []
     (rig.folder / "feedback.csv").write_text("id,variable,answer,correct,chance\n007,Collision,Angle,no,0.25\n")
     cli("publish", rig.path, "feedback.csv", "--labels")
-    assert rig.values("labels") == [{"id": "007", "variable": "collision", "answer": "angle", "correct": False, "chance": 0.25}]
+    assert rig.values("labels") == [
+        {"id": "007", "variable": "collision", "answer": "angle", "correct": False, "chance": 0.25}
+    ]
 
 
 def test_the_broker_listens_on_loopback_and_stops_with_its_parent(tmp_path):
@@ -74,17 +82,32 @@ def test_the_broker_listens_on_loopback_and_stops_with_its_parent(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as parent:
         port = int(parent.stdout.readline().rsplit(":")[1])
         family = psutil.Process(parent.pid).children(recursive=True)
-        hosts = {c.laddr.ip.removeprefix("::ffff:") for each in family for c in each.net_connections() if c.status == "LISTEN"}
+        hosts = {
+            c.laddr.ip.removeprefix("::ffff:")
+            for each in family
+            for c in each.net_connections()
+            if c.status == "LISTEN"
+        }
         parent.kill()
     assert hosts == {"127.0.0.1"} and gone(family)
     assert wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)))
 
 
-@pytest.mark.parametrize(("command", "named"), [(["broker", "--port", "0"], "Maven Central"), (["doctor"], "the encoder")])
+@pytest.mark.parametrize(
+    ("command", "named"), [(["broker", "--port", "0"], "Maven Central"), (["doctor"], "the encoder")]
+)
 def test_without_a_network_the_message_says_what_cannot_be_fetched(tmp_path, command, named):
     nowhere = f"http://127.0.0.1:{free_port()}"
-    offline = {"CALIBRANT_CACHE": str(tmp_path), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "https_proxy": nowhere, "no_proxy": ""}
-    done = subprocess.run([sys.executable, "-m", "calibrant", *command], env=os.environ | offline, capture_output=True, text=True)
+    offline = {
+        "CALIBRANT_CACHE": str(tmp_path),
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_OFFLINE": "1",
+        "https_proxy": nowhere,
+        "no_proxy": "",
+    }
+    done = subprocess.run(
+        [sys.executable, "-m", "calibrant", *command], env=os.environ | offline, capture_output=True, text=True
+    )
     assert done.returncode == 2 and named in done.stderr and "Traceback" not in done.stderr
 
 

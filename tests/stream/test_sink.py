@@ -53,7 +53,9 @@ def test_alternating_bundles_and_days_make_few_files_and_size_rolls_them(rig, bu
     rig.send("calibrated", [b"not ours"], partition=1)
     rig.stop(rig.ready(rig.start("sink")))
     assert len(rig.files()) == 4 and len(rig.parquet()) == 400
-    assert set(rig.parquet()["bundle"].to_pylist()) == {calibrant.load(path).bundle.id for path in (bundle, other_bundle)}
+    assert set(rig.parquet()["bundle"].to_pylist()) == {
+        calibrant.load(path).bundle.id for path in (bundle, other_bundle)
+    }
 
     rig.configure(sink={"roll_mb": 0.01, "path": "again"}, kafka={"groups": {"sink": rig.config.kafka.prefix}})
     rig.start("sink")

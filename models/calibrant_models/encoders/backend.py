@@ -16,6 +16,7 @@ class BackendUnavailable(UserError):
 
 class Backend(Protocol):
     name: str
+    precision: str
     hidden_size: int
     token_budget: int
     max_rows: int

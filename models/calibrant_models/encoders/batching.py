@@ -25,10 +25,10 @@ def by_length(lengths: Ints, token_budget: int, max_rows: int) -> list[Ints]:
     return batches
 
 
-def pad(rows: Sequence[Ints]) -> tuple[Ints, Ints]:
+def pad(rows: Sequence[Ints], least_width: int = 0) -> tuple[Ints, Ints]:
     """Token ids and their mask, as int32 matrices."""
     lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max()) < lengths[:, None]
+    mask = np.arange(max(lengths.max(), least_width)) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int32)
     ids[mask] = np.concatenate(rows)
     return ids, mask.astype(np.int32)

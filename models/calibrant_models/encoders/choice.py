@@ -1,5 +1,6 @@
 """Opening a backend by name."""
 
+import ctypes
 import importlib.util
 import logging
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from calibrant_models.errors import UserError, require_extra
 log = logging.getLogger(__name__)
 BackendName = Literal["auto", "tensorrt", "torch-cuda", "openvino", "openvino-fp32", "torch-cpu", "torch"]
 CONCRETE: tuple[BackendName, ...] = ("tensorrt", "torch-cuda", "openvino", "openvino-fp32", "torch-cpu")
+ON_CPU = ("openvino", "openvino-fp32")
 
 
 def open_backend(name: str, weights: EncoderWeights, check: Callable[[Backend], object] | None = None) -> Backend:
-    """`auto` takes the fastest backend that opens and passes the check. Any other name means just that one."""
-    *preferred, last = _by_preference() if name == "auto" else [name]
+    """`auto` takes the fastest backend that opens and passes the check, and `openvino` the fastest precision."""
+    *preferred, last = _by_preference() if name == "auto" else ON_CPU if name == "openvino" else [name]
     for candidate in preferred:
         try:
             return _checked(candidate, weights, check)
@@ -28,13 +30,11 @@ def open_backend(name: str, weights: EncoderWeights, check: Callable[[Backend], 
 def _by_preference() -> list[str]:
     installed = {"tensorrt": "tensorrt", "torch-cuda": "torch"} if _has_cuda_driver() else {}
     on_gpu = [name for name, module in installed.items() if importlib.util.find_spec(module)]
-    return [*on_gpu, "openvino", "openvino-fp32"]
+    return [*on_gpu, *ON_CPU]
 
 
 def _has_cuda_driver() -> bool:
     """Asked first because importing torch only to learn that there is no GPU takes seconds."""
-    import ctypes
-
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -53,7 +53,7 @@ def _checked(name: str, weights: EncoderWeights, check: Callable[[Backend], obje
 
 
 def _open(name: str, weights: EncoderWeights) -> Backend:
-    if name in ("openvino", "openvino-fp32"):
+    if name in ON_CPU:
         from calibrant_models.encoders.openvino_backend import OpenVinoBackend
 
         return OpenVinoBackend(weights, fp32=name.endswith("fp32"))

@@ -29,8 +29,8 @@ class OpenVinoBackend:
     max_rows = 64
 
     def __init__(self, weights: EncoderWeights, *, fp32: bool = False) -> None:
-        precision = "bf16" if has_bf16() and not fp32 else "f32"
-        self.name = f"openvino ({'fp32' if precision == 'f32' else precision})"
+        self.precision = "bf16" if has_bf16() and not fp32 else "fp32"
+        self.name = f"openvino ({self.precision})"
         self.hidden_size = weights.architecture.hidden_size
         cores = joblib.cpu_count()  # respects affinity and container quotas
         core = openvino.Core()
@@ -38,7 +38,7 @@ class OpenVinoBackend:
             core.read_model(build_graph(weights).SerializeToString()),
             "CPU",
             {
-                "INFERENCE_PRECISION_HINT": precision,
+                "INFERENCE_PRECISION_HINT": self.precision.replace("fp", "f"),
                 "NUM_STREAMS": cores,
                 "INFERENCE_NUM_THREADS": cores,
                 "ENABLE_HYPER_THREADING": True,

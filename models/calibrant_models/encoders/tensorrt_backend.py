@@ -20,6 +20,7 @@ LANES = 2  # while the GPU works on one's batch, the other's is copied in or out
 
 
 class TensorRtBackend:
+    precision = "FP16"
     token_budget = TOKEN_BUDGET
     max_rows = MAX_ROWS
 

@@ -44,7 +44,9 @@ def replay(
         for start in range(0, len(ids), ROWS_A_STEP):
             rows = np.arange(start, min(start + ROWS_A_STEP, len(ids)))
             logits = np.zeros_like(p[rows])  # only recalibration reads them
-            monitor.observe_scores(Scores(card, [ids[row] for row in rows.tolist()], rows, p[rows], logits, weights[rows]))
+            monitor.observe_scores(
+                Scores(card, [ids[row] for row in rows.tolist()], rows, p[rows], logits, weights[rows])
+            )
             monitor.observe_labels(
                 [
                     Label(ids[row], name, variable.outcomes[code])

@@ -21,6 +21,7 @@ from calibrant_models.training.targets import Loss, Targets
 
 BATCH_ROWS = 16
 BATCHES_A_BUCKET = 32
+WIDTH_STEP = 8  # torch keeps compiled code and memory for each shape that it meets
 HEAD_LEARNING_RATE = 3e-3
 IMITATION = 4.0  # the weight of the squared distance from a teacher's embedding
 LEAST_STEPS = 600  # small tables get more epochs, up to MOST_EPOCHS
@@ -111,8 +112,10 @@ class _Network(torch.nn.Module):
 
     def loss(self, examples: Examples, rows: Ints) -> torch.Tensor:
         """Summed over the rows and their known labels."""
+        ids = [examples.ids[row] for row in rows]
+        width = WIDTH_STEP * math.ceil(max(map(len, ids)) / WIDTH_STEP)
         with torch.autocast(self._device, torch.bfloat16, enabled=self._bf16):
-            embeddings = pooled(self.bert, *pad([examples.ids[row] for row in rows]))
+            embeddings = pooled(self.bert, *pad(ids, min(width, self.bert.config.max_position_embeddings)))
         logits, targets = embeddings @ self.weight + self.bias, examples.targets[rows]
         values, known = (torch.from_numpy(part).to(self._device) for part in (targets.values, targets.known))
         losses = torch.cat([self._losses(logits[:, span], values[:, span]) for span in self._spans], dim=1)

@@ -11,6 +11,7 @@ from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.encoders.head import Head
 from calibrant_models.errors import UserError
 from calibrant_models.outcomes import label_losses
+from calibrant_models.probes import ROWS_TO_TRY, settle_precision
 from calibrant_models.progress import Progress, silent
 from calibrant_models.schema import Variable
 from calibrant_models.scoring import Model
@@ -91,6 +92,7 @@ def learn(
         raise UserError(f"{source.path}: learning needs {LEAST_ANSWERS} answers on different texts for some variable.")
     held_out = bundle.held_out.model_copy(update={"logits": reference})
     changed = replace(bundle, head=Head(weight, bias), calibrations=calibrations, held_out=held_out)
+    changed = settle_precision(changed, model.network.reader.read(narratives[:ROWS_TO_TRY]).ids)
     return conclude(bundle, changed, "learned", comparisons, notes)
 
 

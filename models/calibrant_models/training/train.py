@@ -15,7 +15,7 @@ from calibrant_models.encoders.weights import EncoderWeights, load_pretrained
 from calibrant_models.errors import require_extra
 from calibrant_models.evaluation.evaluate import Evaluation, Questions, Sample, evaluate
 from calibrant_models.network import TEXTS_A_STEP
-from calibrant_models.probes import make_probes
+from calibrant_models.probes import make_probes, settle_precision
 from calibrant_models.progress import Progress, silent
 from calibrant_models.schema import Schema
 from calibrant_models.status import Status
@@ -66,6 +66,7 @@ def train(
     held_out = HeldOut.sample(fitted.logits[honest], data.weights[honest], unscored)
     probes = make_probes(encoder, schema.text)
     bundle = Bundle(schema, dataset.kept, encoder, fitted.head, calibrations, probes, held_out, {})
+    bundle = settle_precision(bundle, [dataset.tokens.ids[row] for row in honest[::-1]])
     ids = data.reports.ids
     sample = Sample([ids[row] for row in test], fitted.logits[test], data.labels[test], data.weights[test])
     evaluation = evaluate(bundle, sample, Questions(), dataset.notes)

@@ -51,7 +51,9 @@ def test_contract(method, classes, seed, tmp_path):
 
 
 def test_isotonic_stays_inside_beyond_its_knots():
-    low, high = Calibrator("isotonic", "probabilities").fit([0.2, 0.4, 0.6, 0.8], [0, 0, 1, 1]).predict_proba([0.1, 0.9])
+    low, high = (
+        Calibrator("isotonic", "probabilities").fit([0.2, 0.4, 0.6, 0.8], [0, 0, 1, 1]).predict_proba([0.1, 0.9])
+    )
     assert 0.01 < low < 0.5 < high < 0.99
 
 
@@ -115,7 +117,8 @@ def test_logits_that_sum_to_one_are_still_logits():
 
 
 @pytest.mark.parametrize(
-    ("classes", "slope", "shift", "method"), [(1, 1, 0, "identity"), (1, 0.4, 0, "temperature"), (1, 0.5, 1, "platt"), (3, 0.5, 1, "vector")]
+    ("classes", "slope", "shift", "method"),
+    [(1, 1, 0, "identity"), (1, 0.4, 0, "temperature"), (1, 0.5, 1, "platt"), (3, 0.5, 1, "vector")],
 )
 def test_auto_takes_the_simplest_method_that_fits(classes, slope, shift, method):
     fitted = Calibrator().fit(*sample(classes, rows=2000, slope=slope, shift=shift))
@@ -150,7 +153,9 @@ def test_intervals_cover_the_truth(truth):
 
 
 def test_intervals_narrow_as_labels_grow():
-    widths = [np.subtract(*Calibrator("platt").fit(*sample(1, rows=n)).predict_interval([0.0])[::-1]) for n in (300, 30_000)]
+    widths = [
+        np.subtract(*Calibrator("platt").fit(*sample(1, rows=n)).predict_interval([0.0])[::-1]) for n in (300, 30_000)
+    ]
     assert widths[1] < widths[0] / 3
 
 

@@ -41,7 +41,9 @@ def test_contract(name, model):
     together = probabilities(bundle, network, TEXTS)
     assert_within_tolerance(together, probabilities(bundle, Network(bundle, "torch-cpu"), TEXTS))
     with ThreadPoolExecutor(4) as pool:
-        assert_within_tolerance(np.vstack(list(pool.map(lambda t: probabilities(bundle, network, [t]), TEXTS))), together)
+        assert_within_tolerance(
+            np.vstack(list(pool.map(lambda t: probabilities(bundle, network, [t]), TEXTS))), together
+        )
     assert network.encode([]).logits.shape == (0, bundle.schema.width)
 
 
@@ -70,7 +72,11 @@ def test_another_family_is_refused_by_name(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it is about machines without a GPU")
 def test_a_named_backend_never_falls_back_and_auto_says_when_it_does(model, monkeypatch, caplog):
-    for name, message in [("torch-cuda", "no CUDA device"), ("tensorrt", r"tensorrt"), ("abacus", "no backend 'abacus'")]:
+    for name, message in [
+        ("torch-cuda", "no CUDA device"),
+        ("tensorrt", r"tensorrt"),
+        ("abacus", "no backend 'abacus'"),
+    ]:
         with pytest.raises(UserError, match=message):
             Network(model.bundle, name)
     monkeypatch.setattr(choice, "_has_cuda_driver", lambda: True)
@@ -85,6 +91,7 @@ def test_a_backend_that_misses_the_probes_is_refused(model):
 
 
 def test_scoring_loads_neither_torch_nor_telemetry(bundle):
-    code = f"import sys, calibrant; calibrant.load({str(bundle)!r}, backend='openvino').score(['a']); print(*filter(sys.modules.get, sys.modules))"
+    code = f"import sys, calibrant; calibrant.load({str(bundle)!r}, backend='openvino').score(['a'])"
+    code += "; print(*filter(sys.modules.get, sys.modules))"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "openvino" in loaded and not loaded & {"torch", "transformers", "openvino_telemetry", "aiokafka"}

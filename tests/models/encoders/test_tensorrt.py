@@ -46,7 +46,11 @@ def test_the_default_encoder_builds_once_and_again_if_the_cache_is_damaged(tmp_p
     assert cached_engine(trt, logger, weights, "a card") == engine
     [path] = tmp_path.rglob("*.engine")
     path.write_bytes(path.read_bytes()[:-1])
-    assert cached_engine(trt, logger, weights, "a card") == cached_engine(trt, logger, weights, "another") == b"built again"
+    assert (
+        cached_engine(trt, logger, weights, "a card")
+        == cached_engine(trt, logger, weights, "another")
+        == b"built again"
+    )
 
 
 @pytest.mark.parametrize("positions", [40, 128, 512, 514, 8192])
@@ -75,7 +79,9 @@ class SimulatedGpu:
             "cudaStreamCreateWithFlags": self.stream,
             "cudaMalloc": self.allocate,
             "cudaMallocHost": self.allocate,
-            "cudaMemcpyAsync": lambda to, source, size, kind, on: self.queues[int(on)].append(lambda: ctypes.memmove(to, source, size)),
+            "cudaMemcpyAsync": lambda to, source, size, kind, on: self.queues[int(on)].append(
+                lambda: ctypes.memmove(to, source, size)
+            ),
             "cudaStreamSynchronize": lambda on: [self.queues[int(on)].pop(0)() for _ in list(self.queues[int(on)])],
         }.items():
             monkeypatch.setattr(cudart, name, self.checked(getattr(cudart, name), action))

@@ -18,7 +18,10 @@ from calibrant_models.tables.source import TableSource
 
 SCHEMA = Schema(
     columns=Columns(time="time", keep=("site",), weight="weight"),
-    variables={"rollover": Variable(kind="binary"), "collision": Variable(kind="choice", classes=("rear_end", "angle"))},
+    variables={
+        "rollover": Variable(kind="binary"),
+        "collision": Variable(kind="choice", classes=("rear_end", "angle")),
+    },
 )
 KEPT = {"site": "integer", "weight": "weight"}
 HEADER = ["id", "text", "time", "site", "weight", "rollover", "collision"]
@@ -37,7 +40,10 @@ def text(rows=ROWS, header=HEADER, above="", **dialect):
 
 
 def changed(**columns):
-    return [[columns[name][at] if name in columns else cell for name, cell in zip(HEADER, row, strict=True)] for at, row in enumerate(ROWS)]
+    return [
+        [columns[name][at] if name in columns else cell for name, cell in zip(HEADER, row, strict=True)]
+        for at, row in enumerate(ROWS)
+    ]
 
 
 def typed():
@@ -84,8 +90,13 @@ FORMS = {
         f"labels-{at}.csv": text(changed(rollover=[*pair, ""]))
         for at, pair in enumerate([("yes", "no"), ("Y", "N"), ("TRUE", "False"), ("是", "否"), ("1.0", "0.0")])
     },
-    "lines.jsonl": "\ufeff" + "\r\n\n".join(json.dumps({k: v for k, v in zip(HEADER, r, strict=True) if v is not None}, default=str) for r in typed()),
-    "typed.parquet": lambda path: pq.write_table(pa.Table.from_pylist([dict(zip(HEADER, r, strict=True)) for r in typed()]), path),
+    "lines.jsonl": "\ufeff"
+    + "\r\n\n".join(
+        json.dumps({k: v for k, v in zip(HEADER, r, strict=True) if v is not None}, default=str) for r in typed()
+    ),
+    "typed.parquet": lambda path: pq.write_table(
+        pa.Table.from_pylist([dict(zip(HEADER, r, strict=True)) for r in typed()]), path
+    ),
     "book.xlsx": workbook,
     "title.xlsx": lambda path: workbook(path, above=[[], ["Crashes"], []]),
 }
@@ -124,7 +135,12 @@ def test_each_form_gives_the_same_reports_and_labels(name, tmp_path):
         ("a.csv", text().encode("cp1252"), ["0xe9", "--encoding"], {"encoding": "cp1252"}),
         ("a.csv", text().encode("utf-16"), ["--encoding"], {"encoding": "utf-16"}),
         ("a.csv", text().encode("utf-16-le"), ["--encoding"], {"encoding": "utf-16-le"}),
-        ("a.csv", text(changed(time=["04/03/2021", "", ""])), ["row 2", "'time'", "--date-order"], {"date_order": "dmy"}),
+        (
+            "a.csv",
+            text(changed(time=["04/03/2021", "", ""])),
+            ["row 2", "'time'", "--date-order"],
+            {"date_order": "dmy"},
+        ),
         ("a.csv", text(changed(weight=["1,500", "2", "2"])), ["row 2", "'weight'", "--decimal"], {"decimal": "comma"}),
         ("a.xlsx", lambda path: workbook(path, ("One", "Two")), ["One", "Two", "--sheet"], {"sheet": "two"}),
         ("a.csv", text(header=["id", "story", *HEADER[2:]]), ["story", "--text-column"], {"text_columns": ("Story",)}),

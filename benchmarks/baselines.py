@@ -1,0 +1,75 @@
+"""The usual ways to run the same weights over the same texts."""
+
+import os
+
+import joblib
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from benchmarks.measuring import best_seconds
+from calibrant_models.encoders.batching import by_length, pad
+from calibrant_models.encoders.graph import build_graph
+from calibrant_models.encoders.torch_backend import bert_from
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+transformers.logging.set_verbosity_error()
+
+
+def hub_tokenizer(bundle):
+    tokenizer = Tokenizer.from_str(bundle.encoder.tokenizer_json)
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(bundle.schema.text.max_tokens)
+    return tokenizer
+
+
+def fast_tokenizer(bundle):
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=hub_tokenizer(bundle), pad_token="[PAD]", model_max_length=bundle.schema.text.max_tokens
+    )
+
+
+def pipeline(bundle):
+    """One text at a time, its default and, on a CPU, its fastest."""
+    bert = bert_from(bundle.encoder)
+    bert.config.num_labels = bundle.schema.width
+    model = transformers.BertForSequenceClassification(bert.config).eval()
+    model.bert.load_state_dict(bert.state_dict(), strict=False)
+    classify = transformers.pipeline("text-classification", model=model, tokenizer=fast_tokenizer(bundle), device="cpu")
+    return lambda texts: classify(texts, truncation=True, top_k=None)
+
+
+def onnx_runtime(bundle):
+    """fp32 on every core, with all texts sorted by length into batches of the size that suits it best."""
+    import onnxruntime
+
+    options, tokenizer = onnxruntime.SessionOptions(), hub_tokenizer(bundle)
+    options.intra_op_num_threads = joblib.cpu_count()
+    session = onnxruntime.InferenceSession(
+        build_graph(bundle.encoder).SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+    def run(texts):
+        ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+        for rows in by_length(np.array(list(map(len, ids))), 1024, 64):
+            bundle.head.logits(
+                session.run(None, dict(zip(("ids", "mask"), pad([ids[row] for row in rows]), strict=True)))[0]
+            )
+
+    return run
+
+
+def sentence_transformers_fp16(bundle, folder):
+    from sentence_transformers import SentenceTransformer
+
+    bert_from(bundle.encoder).save_pretrained(folder)
+    fast_tokenizer(bundle).save_pretrained(folder)
+    model = SentenceTransformer(folder, device="cuda").half()
+    return lambda texts: model.encode(texts, batch_size=256)
+
+
+def bf16_flops():
+    """The best that large bf16 matrix products do on these cores: the arithmetic ceiling."""
+    a, b = (torch.randn(2048, 2048, dtype=torch.bfloat16) for _ in range(2))
+    return 2 * 2048**3 / best_seconds(lambda: a @ b, number=3, rounds=10)[0]

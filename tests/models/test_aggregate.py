@@ -1,0 +1,111 @@
+from datetime import timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+from benchmarks.intervals import TRUTHS, aggregate_coverage
+from calibrant.demo.synthetic import synthetic_reports
+from calibrant_models.aggregation.aggregate import aggregate
+from calibrant_models.errors import UserError
+from calibrant_models.file_scoring import score_file
+from calibrant_models.tables.source import TableSource
+from tests.tiny import save
+
+REPORTS = synthetic_reports(3000, 6, winter=True)
+
+
+def replaced(table, name, values):
+    return table.set_column(table.column_names.index(name), name, pa.array(values, table[name].type))
+
+
+def rows_of(result, variable, outcome=None):
+    return [row for row in result.table.to_pylist() if (row["variable"], row["class"]) == (variable, outcome)]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    texts = ["", *REPORTS["text"].to_pylist()[1:]]
+    return TableSource(save(replaced(REPORTS, "text", texts), tmp_path_factory.mktemp("aggregate") / "reports.parquet"))
+
+
+@pytest.fixture(scope="module")
+def scored(model, source):
+    score_file(model, source, path := source.path.with_name("scored[1].parquet"))
+    return path
+
+
+def test_counts_are_sums_of_probabilities_and_unscored_reports_stand_apart(scored):
+    table, result = pq.read_table(scored).flatten(), aggregate(TableSource(scored), ["Site", "year"])
+    for variable, outcome, column in [
+        ("rollover", None, "rollover_calibrated_prob"),
+        ("injury", "minor", "injury_calibrated_prob.minor"),
+    ]:
+        rows = rows_of(result, variable, outcome)
+        assert [(row["Site"], row["year"]) for row in rows] == [
+            (site, year) for site in range(1, 6) for year in (2025, 2026)
+        ]
+        for row in rows:
+            own = table.filter((pc.field("site") == row["Site"]) & (pc.year(pc.field("time")) == row["year"]))
+            p = own[column].drop_null().to_numpy()
+            assert (row["expected_count"], row["rate"], row["reports"]) == pytest.approx((p.sum(), p.mean(), len(p)))
+            assert row["count_high"] - row["expected_count"] > 1.645 * np.sqrt((p * (1 - p)).sum())
+        assert sum(row["unscored"] for row in rows) == 1
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".xlsx"])
+def test_every_format_gives_the_same_figures(model, source, scored, suffix, tmp_path):
+    score_file(model, source, path := tmp_path / f"scored{suffix}")
+    found, expected = (aggregate(TableSource(each), ["site", "month"]) for each in (path, scored))
+    assert found.notes == [] and found.table.to_pylist() == [pytest.approx(row) for row in expected.table.to_pylist()]
+
+
+def test_a_report_scored_twice_counts_once_as_its_later_self_and_the_new_bundle_shows(scored, tmp_path):
+    first = pq.read_table(scored)
+    again = replaced(replaced(first.slice(1000), "rollover_calibrated_prob", [0.5] * 2000), "bundle", ["newer"] * 2000)
+    again = replaced(again, "scored_at", [time + timedelta(days=1) for time in again["scored_at"].to_pylist()])
+    (tmp_path / "day").mkdir()
+    for name, table in {"a": again, "b": first, "day/copy": again}.items():
+        pq.write_table(table, tmp_path / f"{name}.parquet")
+    result = aggregate(TableSource(tmp_path), ["month"])
+    december, january, february = rows_of(result, "rollover")
+    assert sum(row["reports"] + row["unscored"] for row in (december, january, february)) == 3000
+    assert (december["month"], december["bundles"].split()) == ("2025-12", [first["bundle"][0].as_py(), "newer"])
+    assert (february["rate"], february["bundles"]) == (0.5, "newer")
+    assert all(words in " ".join(result.notes) for words in ("4,000 earlier scorings", "2 bundles", "--bundle"))
+
+
+def test_labels_correct_a_drifted_rate(scored, tmp_path):
+    labels = TableSource(
+        save(REPORTS.select(["id", "icy_road"]).take(list(range(0, 3000, 5))), tmp_path / "labels.csv")
+    )
+    [plain], [corrected] = (rows_of(aggregate(TableSource(scored), [], each), "icy_road") for each in (None, labels))
+    truth = np.mean(REPORTS["icy_road"].to_numpy())
+    assert plain["rate_high"] < corrected["rate_low"] < truth < corrected["rate_high"] and corrected["labels"] == 599
+
+
+def test_weights_scale_counts(scored, tmp_path):
+    table = pq.read_table(scored)
+    weights = np.arange(3000) % 7
+    pq.write_table(
+        table.append_column('w"; DROP', pa.array(weights, pa.float64())), path := tmp_path / "weighted.parquet"
+    )
+    [row] = rows_of(aggregate(TableSource(path), [], weight='w"; DROP'), "speeding")
+    assert row["expected_count"] == pytest.approx(np.nansum(weights * table["speeding_calibrated_prob"].to_numpy()))
+
+
+def test_mistakes_are_named(source, scored, tmp_path):
+    with pytest.raises(UserError, match="no column 'county'"):
+        aggregate(TableSource(scored), ["county"])
+    with pytest.raises(UserError, match="calibrant score"):
+        aggregate(source, [])
+    pq.write_table(replaced(pq.read_table(scored), "rollover_calibrated_prob", [1.5] * 3000), tmp_path / "bad.parquet")
+    with pytest.raises(UserError, match="the report '6-0"):
+        aggregate(TableSource(tmp_path / "bad.parquet"), [])
+
+
+def test_intervals_cover_in_simulation():
+    coverage = np.mean([aggregate_coverage(truth, (1000, 10_000), sets=60) for truth in TRUTHS], axis=(0, 1))
+    assert ((coverage >= 0.85) & (coverage <= 0.95)).all()
