@@ -1,0 +1,63 @@
+"""What the manual shows must work."""
+
+import doctest
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from calibrant_models.calibration import estimator, metrics
+from calibrant_models.policy import read_policy
+from calibrant_models.schema import Schema
+from calibrant_stream.config import Config
+from tests.rig import Rig, narrative, reports
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("README*.md"), *(ROOT / "docs").glob("*.md")]
+
+
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+def test_the_python_examples_and_the_consumer_run(broker, bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bundle").symlink_to(bundle)
+    (tmp_path / "policy.toml").write_text("[rollover]\nfalse_positive_cost = 1\nfalse_negative_cost = 9")
+    with Rig(broker, tmp_path, bundle) as rig:
+        rig.start("sink")
+        rig.ready(rig.start("scorer"))
+        rig.send("narratives", [narrative(report) | {"site": 1} for report in reports(100)])
+        rig.wait(lambda: rig.rows() == 100)
+        command = [sys.executable, ROOT / "examples" / "consumer.py", broker.bootstrap, rig.config.kafka.topic("calibrated")]
+        expected = rig.parquet()["rollover_calibrated_prob"].to_numpy().sum()
+        assert subprocess.check_output(command, text=True) == f"site 1: {expected:.1f} rollovers expected\n"
+    assert len(blocks("python")) >= 3
+    for example in blocks("python"):
+        exec(example, {})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("module", [estimator, metrics])
+def test_the_docstrings_examples_hold(module):
+    results = doctest.testmod(module)
+    assert results.attempted and not results.failed
+
+
+def test_the_references_files_are_valid_and_show_the_real_defaults(tmp_path):
+    schema, policy, config = blocks("toml", [ROOT / "docs" / "reference.md"])
+    (tmp_path / "policy.toml").write_text(policy)
+    assert len(read_policy(tmp_path / "policy.toml", Schema.model_validate(tomllib.loads(schema))).root) == 3
+    assert Config(**tomllib.loads(config)).model_dump() == Config(bundle="bundle").model_dump()
+    assert Config(**tomllib.loads((ROOT / "docker" / "calibrant.toml").read_text())).sink.path == Path("/data/parquet")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '[ -]')}$", path.read_text(), re.M | re.I)
