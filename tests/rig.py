@@ -169,7 +169,8 @@ class Rig:
 
     def committed(self, role, kind):
         """The sum of a group's offsets."""
-        with closing(confluent_kafka.Consumer(self.client | {"group.id": self.config.kafka.group(role)})) as consumer:
+        settings = {"group.id": self.config.kafka.group(role), "isolation.level": "read_uncommitted"}  # never waits
+        with closing(confluent_kafka.Consumer(self.client | settings)) as consumer:
             partitions = [confluent_kafka.TopicPartition(self.config.kafka.topic(kind), p) for p in range(4)]
             return sum(max(each.offset, 0) for each in consumer.committed(partitions, 30))
 
@@ -195,14 +196,15 @@ class Rig:
     def assert_exactly_once(self, sent):
         """Of these reports and their labels: in the topic, in Parquet, and in the monitor's counts."""
         ids, rows = Counter(report["id"] for report in sent), len(sent)
-        self.wait(lambda: self.committed("scorer", "narratives") == rows)
-        assert Counter(value["id"] for value in self.values("calibrated")) == ids
         self.wait(lambda: self.rows() >= rows and self.count("records") >= rows and self.count("label_records") >= rows)
+        self.wait(lambda: self.committed("scorer", "narratives") == rows)
         for role in ROLES:  # whatever a role still held would show now
             for process in self.running(role):
                 self.stop(process)
-        assert Counter(value["id"] for value in self.values("calibrated")) == ids
-        assert Counter(self.parquet()["id"].to_pylist()) == ids
+        in_topic = [message.key().decode() for message in self.read("calibrated")]
+        for found in map(Counter, (in_topic, self.parquet()["id"].to_pylist())):
+            lost, repeated = list(ids - found), list(found - ids)
+            assert not lost and not repeated, f"lost {lost[:20]}, repeated {repeated[:20]}\n{self.log()[-6000:]}"
         assert duckdb.sql(f"SELECT count(*) FROM '{self.config.sink.path}/**/*.parquet'").fetchall() == [(rows,)]
         assert [self.count(name) for name in ("records", "reports", "label_records")] == [rows] * 3
         with self.state() as state:

@@ -5,8 +5,8 @@ import time
 
 from aiohttp import web
 
-from calibrant.reports.pages import PAGES
-from calibrant_stream.monitor import MonitorRole
+from calibrant_models.monitoring.overview import Overview
+from calibrant_stream.monitor import Flow, MonitorRole
 
 FRESH_FOR_S = 5
 
@@ -20,7 +20,12 @@ class Dashboard:
     async def page(self, request: web.Request) -> web.Response:
         async with self._lock:
             if time.monotonic() - self._drawn > FRESH_FOR_S:
-                render = PAGES.get_template("dashboard.html").render
-                self._html = await asyncio.to_thread(render, o=self._monitor.overview, flow=list(self._monitor.flow))
+                self._html = await asyncio.to_thread(_draw, self._monitor.overview, list(self._monitor.flow))
                 self._drawn = time.monotonic()
         return web.Response(text=self._html, content_type="text/html")
+
+
+def _draw(overview: Overview, flow: list[Flow]) -> str:
+    from calibrant.reports.pages import PAGES  # matplotlib is slow to load, and nobody may ever look
+
+    return PAGES.get_template("dashboard.html").render(o=overview, flow=flow)

@@ -27,6 +27,11 @@ def both_sides(p: Floats) -> Floats:
     return np.hstack([1 - p, p]) if p.shape[1] == 1 else p
 
 
+def all_logits(z: Floats) -> Floats:
+    """One logit a class: a binary z is the softmax of (0, z)."""
+    return np.hstack([np.zeros_like(z), z]) if z.shape[1] == 1 else z
+
+
 def label_losses(p: Floats, codes: Ints) -> Floats:
     """Each row's log loss: minus the log of the mass on the classes that its label allows."""
     p = both_sides(p)

@@ -9,6 +9,7 @@ from calibrant_stream.cluster import (
     NEEDS,
     PASSING,
     MissingTopics,
+    committed_offset,
     explain_refusal,
     new_consumer,
     new_producer,
@@ -17,7 +18,7 @@ from calibrant_stream.cluster import (
 )
 from calibrant_stream.config import Kafka, Role
 
-SPARE_PARTITION = 2**31 - 1  # its transactional id has the scorers' prefix, and fences none of them
+SPARE_PARTITION = 2**31 - 1  # no role uses it, so its transactional id fences no scorer
 CHECK_WITHIN_S = 30
 
 
@@ -32,7 +33,10 @@ async def check_access(kafka: Kafka, role: Role) -> str:
         found = f"{kafka.bootstrap} allows its group; it will try to create {missing.names}"
     try:
         async with asyncio.timeout(CHECK_WITHIN_S), running(new_consumer(kafka, role)) as consumer:
-            await consumer.committed(TopicPartition(kafka.topic("calibrated"), 0))
+            await committed_offset(
+                consumer,
+                TopicPartition(kafka.topic(next(iter(NEEDS[role]))), SPARE_PARTITION),
+            )
             if role == "scorer":
                 async with running(new_producer(kafka, kafka.transactional_id(SPARE_PARTITION))):
                     pass

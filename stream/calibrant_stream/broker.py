@@ -85,7 +85,6 @@ class Broker:
             "transaction.state.log.num.partitions": "1",
             "group.initial.rebalance.delay.ms": "0",
             "group.min.session.timeout.ms": "1000",
-            "group.coordinator.append.linger.ms": "0",
             "log.cleaner.dedupe.buffer.size": str(8 * 2**20),
         }
 

@@ -2,18 +2,19 @@
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.client import CoordinationType
 from aiokafka.conn import collect_hosts, create_conn
 
 from calibrant_models.errors import UserError
 from calibrant_stream.config import Kafka, Role, TopicKind
-from calibrant_stream.metadata import DescribeTopics
+from calibrant_stream.requests import DescribeTopics, FetchStableOffset
 
 Access = Literal["Read", "Write"]
 Needs = Mapping[TopicKind, Access]
@@ -25,7 +26,9 @@ NEEDS: dict[Role, Needs] = {
 OPERATION_BITS = {"Read": 1 << 3, "Write": 1 << 4}
 PASSING = (errors.KafkaError, OSError)  # OSError includes time-outs
 PRODUCE_BATCH_BYTES = 512 * 1024
-CLOSE_WITHIN_S = 5
+CLOSE_WITHIN_S = 3
+SETTLE_WITHIN_S = 90  # past the 60 s after which the broker ends an abandoned transaction
+UNSTABLE_OFFSET = 88  # the error code
 # With heartbeats on the event loop, a slow batch is no reason to leave the group and have it redelivered.
 NO_POLL_LIMIT_MS = 2**31 - 1
 
@@ -96,17 +99,50 @@ def new_producer(kafka: Kafka, transactional_id: str | None = None, linger_ms: i
 
 @asynccontextmanager
 async def running(client: Any) -> AsyncIterator[Any]:
-    """Start a consumer or producer, and stop it even if the broker has gone."""
+    """Start a consumer or producer, and stop it for good even if the broker has gone."""
     try:
         await client.start()
         yield client
     finally:
+        connections = client.client if isinstance(client, AIOKafkaProducer) else client._client
         try:
-            await asyncio.wait_for(client.stop(), CLOSE_WITHIN_S)
-        except PASSING:
-            if sender := getattr(client, "_sender", None):
-                sender.sender_task.cancel()
-            await (client.client if sender else client._client).close()
+            await attempt_to_close(client.stop())
+        finally:
+            # After an error or a time-out aiokafka leaves tasks that would reconnect, and go on sending.
+            connections._get_conn = _refuse_to_connect
+            await attempt_to_close(connections.close())
+
+
+async def attempt_to_close(closing: Awaitable[None]) -> None:
+    """In a task of its own: in an outage aiokafka may hang, or raise the CancelledError of one of its tasks."""
+    task = asyncio.ensure_future(closing)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    await asyncio.wait([task], timeout=CLOSE_WITHIN_S)
+    task.cancel()
+
+
+async def _refuse_to_connect(*_: Any, **__: Any) -> None:
+    raise ConnectionAbortedError("the client is closed")
+
+
+async def committed_offset(consumer: Any, partition: TopicPartition) -> int | None:
+    """The group's offset, once no transaction is still deciding it. None if it has none.
+
+    aiokafka's own `committed` does not wait for that, and reads a coordinator's error as "none".
+    """
+    client, group = consumer._client, consumer._group_id
+    async with asyncio.timeout(SETTLE_WITHIN_S):
+        while True:
+            with suppress(errors.CoordinatorNotAvailableError):
+                node = await client.coordinator_lookup(CoordinationType.GROUP, group)
+                response = (await client.send(node, FetchStableOffset(group, *partition))).to_object()
+                if not (code := response["error_code"]):
+                    found = response["topics"][0]["partitions"][0]
+                    if not (code := found["error_code"]):
+                        return int(found["offset"]) if found["offset"] >= 0 else None
+                if code != UNSTABLE_OFFSET and not errors.for_code(code).retriable:
+                    raise errors.for_code(code)(group)
+            await asyncio.sleep(0.05)
 
 
 async def prepare_topics(kafka: Kafka, needs: Needs, *, create: bool = True) -> Topics:
@@ -199,8 +235,7 @@ async def _create(kafka: Kafka, kinds: list[TopicKind], replicas: int) -> None:
         await admin.start()
         results = (await admin.create_topics(wanted)).topic_errors
     finally:
-        with suppress(*PASSING):
-            await admin.close()
+        await attempt_to_close(admin.close())
     if denied := [name for name, code, *_ in results if code == errors.TopicAuthorizationFailedError.errno]:
         raise permission_error(kafka, [f"Create on topic {name}" for name in denied])
     for name, code, *detail in results:

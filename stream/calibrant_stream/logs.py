@@ -32,5 +32,7 @@ def log_as_json(role: str) -> None:
     for package in ("calibrant", "calibrant_stream", "calibrant_models"):
         logging.getLogger(package).setLevel(logging.INFO)
     logging.getLogger("calibrant_stream.faust_batches").setLevel(logging.ERROR)  # Faust logs under our subclasses
+    # A dropped client's tasks die of the error that the role has reported already.
+    logging.getLogger("asyncio").addFilter(lambda record: "was never retrieved" not in record.getMessage())
     # In an outage aiokafka logs each failed attempt, ten times a second. The role reports it once.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)

@@ -5,7 +5,7 @@ import logging
 import tempfile
 import time
 from collections import deque
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import filelock
@@ -17,7 +17,7 @@ from calibrant_models.monitoring.overview import Overview, overview
 from calibrant_models.monitoring.state import State
 from calibrant_models.monitoring.upkeep import forget, record_history
 from calibrant_stream.cards import Cards
-from calibrant_stream.cluster import CLOSE_WITHIN_S, Topics
+from calibrant_stream.cluster import Topics, attempt_to_close
 from calibrant_stream.faust_batches import BatchApp
 from calibrant_stream.intake import KINDS, Intake
 from calibrant_stream.lifecycle import Context, keep_working, until_first
@@ -100,8 +100,7 @@ class MonitorRole:
             try:
                 await until_first(until_stopped(), failure)
             finally:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(app.stop(), CLOSE_WITHIN_S)
+                await attempt_to_close(app.stop())
 
     async def _keep_up(self, state: State) -> None:
         last, records, forgotten = time.time(), state.count("records"), 0.0

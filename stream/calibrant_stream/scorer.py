@@ -16,7 +16,7 @@ from aiokafka import TopicPartition
 from calibrant_models.scoring import CLOCK, Model
 from calibrant_stream.batches import Batch, Result, score_batch
 from calibrant_stream.cards import announce
-from calibrant_stream.cluster import Topics, new_consumer, new_producer, running
+from calibrant_stream.cluster import Topics, committed_offset, new_consumer, new_producer, running
 from calibrant_stream.lifecycle import Context, keep_working, until_all, until_first
 from calibrant_stream.membership import Membership
 from calibrant_stream.transaction import commit
@@ -46,7 +46,6 @@ class Scorer:
         self._pool = ThreadPoolExecutor(IN_FLIGHT, "batch")
         self._records = context.operations.counter("records", "Input records committed, by outcome", "outcome")
         self._seconds = context.operations.histogram("batch_seconds", "From a batch's start to its commit")
-        self._producers: dict[TopicPartition, Any] = {}
 
     async def run(self) -> None:
         await keep_working(self._context, self._work)
@@ -55,21 +54,24 @@ class Scorer:
         await announce(self._kafka, self._source.model.card)
         if self._kafka.start == "latest":
             await self._skip_history(topics)
-        async with AsyncExitStack() as producers, running(new_consumer(self._kafka, "scorer")) as consumer:
+        producers: dict[TopicPartition, Any] = {}
+        async with AsyncExitStack() as started, running(new_consumer(self._kafka, "scorer")) as consumer:
 
             async def resume(partitions: set[TopicPartition]) -> dict[TopicPartition, int]:
                 # In this order: starting a producer fences the partition's last owner and settles its
                 # transaction, and only then is the committed offset final.
                 for partition in partitions:
                     producer = new_producer(self._kafka, self._kafka.transactional_id(partition.partition))
-                    self._producers[partition] = await producers.enter_async_context(running(producer))
-                return {partition: await consumer.committed(partition) or 0 for partition in partitions}
+                    producers[partition] = await started.enter_async_context(running(producer))
+                return {partition: await committed_offset(consumer, partition) or 0 for partition in partitions}
 
-            member = Membership(self._context, consumer, topics["narratives"].name, resume, producers.aclose)
+            member = Membership(self._context, consumer, topics["narratives"].name, resume, started.aclose)
             jobs: asyncio.Queue[_Job] = asyncio.Queue()
             slots = asyncio.Semaphore(IN_FLIGHT)
             await until_first(
-                self._fetch(member, jobs, slots), self._commit(member, topics, jobs, slots), self._source.follow()
+                self._fetch(member, jobs, slots),
+                self._commit(member, producers, topics, jobs, slots),
+                self._source.follow(),
             )
 
     async def _fetch(self, member: Membership, jobs: asyncio.Queue[_Job], slots: asyncio.Semaphore) -> None:
@@ -99,7 +101,12 @@ class Scorer:
         return batch
 
     async def _commit(
-        self, member: Membership, topics: Topics, jobs: asyncio.Queue[_Job], slots: asyncio.Semaphore
+        self,
+        member: Membership,
+        producers: dict[TopicPartition, Any],
+        topics: Topics,
+        jobs: asyncio.Queue[_Job],
+        slots: asyncio.Semaphore,
     ) -> None:
         group = self._kafka.group("scorer")
         while True:
@@ -107,7 +114,7 @@ class Scorer:
             results = await job.results
             async with member.lock:
                 if job.epoch == member.epoch:
-                    await until_all(*(commit(self._producers[p], topics, group, p, r) for p, r in results.items()))
+                    await until_all(*(commit(producers[p], topics, group, p, r) for p, r in results.items()))
                     self._seconds.observe(time.monotonic() - job.began)
                     for result in results.values():
                         for outcome, count in result.outcomes.items():
@@ -120,5 +127,5 @@ class Scorer:
         partitions = [TopicPartition(topics["narratives"].name, n) for n in range(topics["narratives"].partitions)]
         async with running(new_consumer(self._kafka, "scorer")) as consumer:
             consumer.assign(partitions)
-            if {await consumer.committed(partition) for partition in partitions} == {None}:
+            if {await committed_offset(consumer, partition) for partition in partitions} == {None}:
                 await consumer.commit(await consumer.end_offsets(partitions))

@@ -15,7 +15,7 @@ from calibrant_models.card import Card, column_changes, parquet_metadata
 from calibrant_models.errors import UserError
 from calibrant_models.scoring import raw_probabilities
 from calibrant_stream.cards import Cards
-from calibrant_stream.cluster import Topics, new_consumer, running
+from calibrant_stream.cluster import Topics, committed_offset, new_consumer, running
 from calibrant_stream.decoding import Run, runs
 from calibrant_stream.folder import Ledger, claim_columns, folder_columns
 from calibrant_stream.lifecycle import Context, keep_working
@@ -69,7 +69,7 @@ class Sink:
                 for partition in partitions:
                     ledger = Ledger(self._settings.path, topic.id, partition.partition)
                     # A new folder goes on where the group's last one ended.
-                    start = await asyncio.to_thread(ledger.resume) or await consumer.committed(partition) or 0
+                    start = await asyncio.to_thread(ledger.resume) or await committed_offset(consumer, partition) or 0
                     self._pending[partition] = _Pending(ledger, start)
                 return {partition: pending.first_offset for partition, pending in self._pending.items()}
 

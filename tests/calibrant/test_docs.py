@@ -32,7 +32,12 @@ def test_the_python_examples_and_the_consumer_run(broker, bundle, tmp_path, monk
         rig.ready(rig.start("scorer"))
         rig.send("narratives", [narrative(report) | {"site": 1} for report in reports(100)])
         rig.wait(lambda: rig.rows() == 100)
-        command = [sys.executable, ROOT / "examples" / "consumer.py", broker.bootstrap, rig.config.kafka.topic("calibrated")]
+        command = [
+            sys.executable,
+            ROOT / "examples" / "consumer.py",
+            broker.bootstrap,
+            rig.config.kafka.topic("calibrated"),
+        ]
         expected = rig.parquet()["rollover_calibrated_prob"].to_numpy().sum()
         assert subprocess.check_output(command, text=True) == f"site 1: {expected:.1f} rollovers expected\n"
     assert len(blocks("python")) >= 3

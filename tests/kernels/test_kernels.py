@@ -5,6 +5,7 @@ from scipy.special import expit, logit, softmax
 from calibrant_kernels.bins import binned_sums
 from calibrant_kernels.decisions import draw, least_cost
 from calibrant_kernels.detectors import RIVAL_SHIFTS, RIVAL_SLOPES, first_alarm, log_evidence
+from calibrant_kernels.likelihood import partial_log_loss
 from calibrant_kernels.maps import affine_probabilities, class_log_odds, lookup
 from tests import twins
 
@@ -45,6 +46,13 @@ def test_knots_a_denormal_apart_give_no_infinite_slope():
     x = np.array([[-1], [0], [1e-318], [2e-318], [1]])
     p = lookup(x, np.array([0, 2]), np.array([0, 2e-318]), np.array([0.2, 0.6]))[:, 0]
     np.testing.assert_allclose(p, [0.199, 0.2, 0.4, 0.6, 0.602], atol=1e-5)
+
+
+def test_partial_log_loss_is_that_of_the_possible_classes(rng):
+    z, possible = rng.normal(0, 3, (200, 4)), (rng.uniform(size=(200, 4)) < 0.4) | np.eye(4, dtype=bool)[0]
+    p, (losses, gradient) = softmax(z, axis=1), partial_log_loss(z, possible)
+    mass = (p * possible).sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(np.c_[losses, gradient], np.c_[-np.log(mass), p - p * possible / mass], atol=1e-12)
 
 
 def test_binned_sums_match_bincount(rng):

@@ -40,10 +40,10 @@ def test_a_sheet_holds_a_weighted_audit_and_reports_that_the_model_is_unsure_of(
 
 
 def test_near_copies_are_passed_over_while_there_are_others():
-    embeddings = np.vstack([np.tile([1.0, 0, 0], (50, 1)), [[0, 1, 0], [0, 0, 1]]]).astype(np.float32)
+    embeddings = np.eye(4, dtype=np.float32)[[0, 0, 0, 0, 1, 1, 2, *[3] * 45]]
     wants = [Want("a", -np.arange(52.0))]
-    assert sorted(choose(wants, embeddings, np.arange(52), 3)) == [0, 50, 51]
-    assert len(choose(wants, embeddings, np.arange(52), 99)) == 52
+    assert sorted(choose(wants, embeddings, np.arange(52), 3)) == [0, 4, 6]
+    assert len(choose(wants * 30, embeddings, np.arange(52), 99)) == 52
 
 
 def test_a_filled_sheet_trains_and_recalibrates_without_its_chosen_rows_biasing_either(

@@ -9,7 +9,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
 from calibrant_stream.batches import Result
-from calibrant_stream.cluster import NEEDS, new_producer, prepare_topics, running
+from calibrant_stream.cluster import NEEDS, committed_offset, new_consumer, new_producer, prepare_topics, running
 from calibrant_stream.records import MOST_RECORD_BYTES, Outgoing
 from calibrant_stream.transaction import commit
 from tests.rig import SESSION_S, narrative, reports
@@ -139,6 +139,23 @@ def test_a_broken_or_reshaping_change_is_refused_and_a_sound_one_taken(rig, othe
     second = scored(rig, 2)[1]
     assert (first["rollover_action"], second["rollover_action"]) == ("pass", "flag")
     assert first["bundle"] == second["bundle"] == model.bundle.id and first["policy"] != second["policy"]
+
+
+def test_an_offset_is_read_only_once_its_transaction_has_settled(rig):
+    kafka = rig.config.kafka
+    source = TopicPartition(kafka.topic("narratives"), 0)
+
+    async def scenario():
+        await prepare_topics(kafka, NEEDS["scorer"])
+        async with running(new_consumer(kafka, "scorer")) as consumer, running(new_producer(kafka, "a")) as producer:
+            assert await committed_offset(consumer, source) is None
+            async with producer.transaction():
+                await producer.send_offsets_to_transaction({source: 7}, kafka.group("scorer"))
+                reading = asyncio.create_task(committed_offset(consumer, source))
+                await asyncio.sleep(0.5)
+            return await reading
+
+    assert asyncio.run(scenario()) == 7
 
 
 @pytest.mark.parametrize(

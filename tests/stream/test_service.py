@@ -10,7 +10,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.errors import UserError
 from calibrant_stream.broker import free_port
-from calibrant_stream.config import read_config
+from calibrant_stream.config import ROLES, read_config
 from tests import tiny
 from tests.rig import wait_for
 
@@ -59,6 +59,17 @@ def test_a_role_waits_for_a_broker_that_is_not_there_yet(rig):
     rig.wait(lambda: rig.log().count("cannot reach Kafka") >= 2)
     assert (rig.get(sink, "/healthz")[0], rig.get(sink, "/readyz")[0]) == (200, 503)
     rig.stop(sink)
+
+
+def test_sigterm_exits_cleanly_in_an_outage(rig):
+    rig.start_all()
+    rig.broker.stop()
+    try:
+        for role in ROLES:
+            rig.running(role)[0].terminate()
+        assert [rig.processes[role][0].wait(45) for role in ROLES] == [0, 0, 0], rig.log()
+    finally:
+        rig.broker.start()
 
 
 def test_absent_topics_are_named_when_they_may_not_be_created(rig):

@@ -54,6 +54,8 @@ def open_scored(
     known = {card.bundle: card for card in (*_embedded_cards(files), *cards)}
     table = Table(TableSource(files[0]) if files else source, ["id", "status"])
     quantities = [Quantity(m[1], m[2], name) for name in table.names if (m := PROBABILITY.fullmatch(name))]
+    with_classes = {quantity.variable for quantity in quantities if quantity.outcome}  # JSON has their object too
+    quantities = [quantity for quantity in quantities if quantity.outcome or quantity.variable not in with_classes]
     if not quantities:
         raise UserError(f"{source.path} has no column that ends in {CALIBRATED}. {NOT_SCORED}")
     own = {name: table.require(name, NOT_SCORED) for name in ("id", "bundle", "scored_at", "status")}

@@ -7,10 +7,11 @@ from scipy import optimize
 from scipy.special import expit
 
 from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.likelihood import partial_log_loss
 from calibrant_kernels.maps import FLOOR, class_log_odds, lookup
-from calibrant_models.calibration.likelihood import all_logits, partial_log_loss, softmax
+from calibrant_models.calibration.blas import one_blas_thread
 from calibrant_models.calibration.maps import AffineMap, IsotonicMap, Map
-from calibrant_models.outcomes import possible_classes
+from calibrant_models.outcomes import all_logits, possible_classes
 
 LEAST_SLOPE = 1e-4  # on standardised logits: a calibrator may flatten a ranking but never reverse it
 SLOPE_PRIOR_SD = 0.25  # how far vector scaling is expected to stray from temperature
@@ -31,12 +32,11 @@ def fit_temperature(z: Floats, codes: Ints, w: Floats) -> AffineMap:
     # With no wrong answer the best temperature is 0. Allow for one error that was not seen, as Platt does.
     faultless = possible[np.arange(len(z)), full.argmax(axis=1)].all()
     doubt = 1 / (w.sum() + 2) if faultless else 0.0
+    weighted = full * w[:, None]
 
     def derivative(log_slope: float) -> float:
-        scaled = np.exp(log_slope) * full
-        gradient = (1 - doubt) * partial_log_loss(scaled, possible)[1]
-        gradient += doubt * (softmax(scaled)[0] - 1 / full.shape[1])
-        return float(w @ (gradient * full).sum(axis=1))
+        gradient = partial_log_loss(np.exp(log_slope) * full, possible)[1]
+        return float((gradient * weighted).sum() - doubt * weighted.mean(axis=1).sum())
 
     scale = float(np.abs(full).mean()) or 1.0
     least, most = (0.0 if faultless else min(0.0, np.log(LEAST_SLOPE / scale))), max(0.0, np.log(1e3 / scale))
@@ -64,7 +64,8 @@ def fit_logistic(z: Floats, targets: Floats, w: Floats, least_slope: float | Non
         return float(share @ (np.logaddexp(0, u) - targets * u)), np.array([residual @ x, residual.sum()])
 
     bounds = [(least_slope, None), (None, None)]
-    a, b = optimize.minimize(objective, [1.0, 0.0], jac=True, method="L-BFGS-B", bounds=bounds, options=TIGHT).x
+    with one_blas_thread():
+        a, b = optimize.minimize(objective, [1.0, 0.0], jac=True, method="L-BFGS-B", bounds=bounds, options=TIGHT).x
     return float(a / scale), float(b - a * centre / scale)
 
 
@@ -80,7 +81,8 @@ def fit_vector(z: Floats, codes: Ints, w: Floats) -> AffineMap:
         return float(w @ losses + pull @ (theta - prior) / 2), np.r_[w @ (gradient * x), w @ gradient] + pull
 
     bounds = [(LEAST_SLOPE, None)] * k + [(None, None)] * k
-    theta = optimize.minimize(objective, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
+    with one_blas_thread():
+        theta = optimize.minimize(objective, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
     return AffineMap(method="vector", slope=theta[:k] * common, shift=theta[k:])
 
 

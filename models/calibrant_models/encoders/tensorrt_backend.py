@@ -31,7 +31,7 @@ class TensorRtBackend:
             device = _call(cudart.cudaGetDeviceProperties, _call(cudart.cudaGetDevice))
         except (ImportError, RuntimeError) as error:
             raise BackendUnavailable(str(error)) from None
-        card = bytes(device.name).rstrip(b"\0").decode()
+        card = bytes(device.name).partition(b"\0")[0].decode()
         self.name, self.hidden_size = f"tensorrt (FP16, {card})", weights.architecture.hidden_size
         # The logger and the runtime must outlive the engine.
         self._logger = trt.Logger(trt.Logger.WARNING)

@@ -8,7 +8,6 @@ from calibrant_kernels.arrays import Floats, Ints
 
 RARE = 0.1  # a class with less than this share of the reports
 SHORTLIST = 4  # candidates for each report that a want will get
-NEAR_COPY = 0.98  # cosine similarity
 
 
 @dataclass(frozen=True)
@@ -47,18 +46,15 @@ def choose(wants: list[Want], embeddings: Floats, candidates: Ints, budget: int)
         taken = np.isin(pool, list(chosen))
         likeness = (unit @ unit[taken].T).max(axis=1, initial=0)
         shortlists = [np.searchsorted(pool, rows[:reach]) for rows in ranked]
-        limit = NEAR_COPY if reach < len(candidates) else np.inf
-        turn = idle = 0
-        while len(chosen) < budget and idle < len(wants):
-            want, shortlist = wants[turn % len(wants)], shortlists[turn % len(wants)]
-            turn += 1
+        while len(chosen) < budget:
+            turn = len(chosen) % len(wants)
+            shortlist = shortlists[turn]
+            if taken[shortlist].all():  # the other wants have had them
+                break
             # A report's place on the shortlist is traded against its likeness to any that is already taken.
-            cost = np.linspace(0, 1, len(shortlist)) + likeness[shortlist]
-            cost[taken[shortlist] | (likeness[shortlist] > limit)] = np.inf
-            idle = 0 if np.isfinite(cost.min()) else idle + 1
-            if not idle:
-                best = shortlist[cost.argmin()]
-                chosen[int(pool[best])], taken[best] = want.reason, True
-                likeness = np.maximum(likeness, unit @ unit[best])
-        reach *= 4
+            cost = np.where(taken[shortlist], np.inf, np.linspace(0, 1, len(shortlist)) + likeness[shortlist])
+            best = shortlist[cost.argmin()]
+            chosen[int(pool[best])], taken[best] = wants[turn].reason, True
+            likeness = np.maximum(likeness, unit @ unit[best])
+        reach *= 2
     return chosen

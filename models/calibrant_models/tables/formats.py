@@ -98,7 +98,7 @@ class JsonLines:
                     "JSON Lines has one whole object on each line."
                 )
             for key in [key for key, value in record.items() if isinstance(value, dict)]:
-                record |= {f"{key}.{inner}": value for inner, value in record.pop(key).items()}
+                record |= {f"{key}.{inner}": value for inner, value in record[key].items()}
             yield number, record
 
 

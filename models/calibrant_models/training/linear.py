@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
-from threadpoolctl import threadpool_limits
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.calibration.blas import one_blas_thread
 from calibrant_models.encoders.head import Head
 from calibrant_models.training.objectives import Objective, log_loss
 
@@ -54,7 +54,7 @@ def fit_linear(
     thetas: list[Floats] = [np.zeros((features.x.shape[1] + 1, width))] * len(folds)
     held = np.any([rows for _, rows in folds], axis=0)
     best = (np.inf, PENALTIES[0], thetas[0], prior_logits)
-    with threadpool_limits(1, "blas"):  # these products are too small to share between threads
+    with one_blas_thread():
         for penalty in PENALTIES:
             logits = prior_logits.astype(np.float64)
             for at, (fit, out) in enumerate(folds):

@@ -6,21 +6,23 @@ For right/wrong feedback, a right answer is coded as its class and a wrong one a
 from collections.abc import Callable
 
 import numpy as np
+from scipy.special import softmax
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.calibration.likelihood import all_logits, partial_log_loss, softmax
-from calibrant_models.outcomes import possible_classes, ruled_out
+from calibrant_kernels.likelihood import partial_log_loss
+from calibrant_models.outcomes import all_logits, possible_classes, ruled_out
 
 Objective = Callable[[Floats, Ints], tuple[Floats, Floats]]
 
 
 def log_loss(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
     """On feedback this is the partial-label likelihood: −log p_a if right, −log(1 − p_a) if wrong."""
-    return partial_log_loss(z, possible_classes(codes, max(z.shape[1], 2)))
+    losses, gradient = partial_log_loss(all_logits(z), possible_classes(codes, max(z.shape[1], 2)))
+    return losses, gradient[:, -z.shape[1] :]
 
 
 def brier_loss(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
-    p = softmax(all_logits(z))[0]
+    p = softmax(all_logits(z), axis=1)
     error = p - possible_classes(codes, p.shape[1])
     gradient = 2 * p * (error - (error * p).sum(axis=1, keepdims=True))
     return (error**2).sum(axis=1), gradient[:, -z.shape[1] :]
@@ -43,7 +45,7 @@ def plain_reward(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
 
 
 def _answer_probability(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
-    p = softmax(all_logits(z))[0]
+    p = softmax(all_logits(z), axis=1)
     answered = np.where(codes >= 0, codes, ruled_out(codes))[:, None] == np.arange(p.shape[1])
     chance = p[answered]
     return chance, (chance[:, None] * (answered - p))[:, -z.shape[1] :]

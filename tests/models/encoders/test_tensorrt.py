@@ -72,7 +72,7 @@ class SimulatedGpu:
         self.run, self.memory, self.queues = open_backend("openvino-fp32", weights).run, [], {}
         self.profiles, self.hidden = profiles(512), weights.architecture.hidden_size
         properties = cudart.cudaDeviceProp()
-        properties.name = b"Simulated"
+        properties.name = b"Simulated".ljust(256, b"\0")
         for name, action in {
             "cudaGetDevice": lambda: 0,
             "cudaGetDeviceProperties": lambda device: properties,

@@ -1,13 +1,14 @@
-"""Kafka's Metadata request, version 10, which aiokafka lacks.
+"""Two versions of Kafka's requests that aiokafka lacks.
 
-It is the first to give both a topic's id and what the caller is allowed to do with the topic.
+Metadata 10 is the first to give both a topic's id and what the caller is allowed to do with the topic.
+OffsetFetch 7 is the first that can wait for a transaction's offsets to settle.
 """
 
 from io import BytesIO
 from typing import Any
 
 from aiokafka.protocol.api import Request, RequestStruct, Response
-from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema, TaggedFields
+from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Int64, Schema, TaggedFields
 
 TEXT, TAGS = CompactString("utf-8"), ("tags", TaggedFields)
 
@@ -24,7 +25,7 @@ class Uuid:
     repr = repr
 
 
-class _Response(Response):  # type: ignore[misc]
+class _MetadataResponse(Response):  # type: ignore[misc]
     API_KEY, API_VERSION = 3, 10
     SCHEMA = Schema(
         ("throttle_time_ms", Int32),
@@ -56,8 +57,8 @@ class _Response(Response):  # type: ignore[misc]
     )
 
 
-class _Request(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 3, 10, True, _Response
+class _MetadataRequest(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 3, 10, True, _MetadataResponse
     SCHEMA = Schema(
         ("topics", CompactArray(("id", Uuid), ("name", TEXT), TAGS)),
         ("allow_auto_topic_creation", Boolean),
@@ -67,7 +68,7 @@ class _Request(RequestStruct):  # type: ignore[misc]
     )
 
 
-class DescribeTopics(Request[_Request]):  # type: ignore[misc]
+class DescribeTopics(Request[_MetadataRequest]):  # type: ignore[misc]
     API_KEY = 3
 
     def __init__(self, names: list[str]) -> None:
@@ -75,3 +76,34 @@ class DescribeTopics(Request[_Request]):  # type: ignore[misc]
 
     def build(self, request_struct_class: Any) -> Any:
         return request_struct_class([("00" * 16, name, {}) for name in self._names], False, False, True, {})
+
+
+class _OffsetsResponse(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 9, 7
+    _PARTITION = (("index", Int32), ("offset", Int64), ("epoch", Int32), ("note", TEXT), ("error_code", Int16), TAGS)
+    SCHEMA = Schema(
+        ("throttle_time_ms", Int32),
+        ("topics", CompactArray(("name", TEXT), ("partitions", CompactArray(*_PARTITION)), TAGS)),
+        ("error_code", Int16),
+        TAGS,
+    )
+
+
+class _OffsetsRequest(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 9, 7, True, _OffsetsResponse
+    SCHEMA = Schema(
+        ("group", TEXT),
+        ("topics", CompactArray(("name", TEXT), ("partitions", CompactArray(Int32)), TAGS)),
+        ("require_stable", Boolean),
+        TAGS,
+    )
+
+
+class FetchStableOffset(Request[_OffsetsRequest]):  # type: ignore[misc]
+    API_KEY = 9
+
+    def __init__(self, group: str, topic: str, partition: int) -> None:
+        self._fields = (group, [(topic, [partition], {})], True, {})
+
+    def build(self, request_struct_class: Any) -> Any:
+        return request_struct_class(*self._fields)
