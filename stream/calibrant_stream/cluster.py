@@ -3,13 +3,12 @@
 import asyncio
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.client import CoordinationType
 from aiokafka.conn import collect_hosts, create_conn
 
 from calibrant_models.errors import UserError
@@ -130,18 +129,17 @@ async def committed_offset(consumer: Any, partition: TopicPartition) -> int | No
 
     aiokafka's own `committed` does not wait for that, and reads a coordinator's error as "none".
     """
-    client, group = consumer._client, consumer._group_id
+    coordinator = consumer._coordinator  # its connection, unlike the client's, does not queue behind fetches
     async with asyncio.timeout(SETTLE_WITHIN_S):
         while True:
-            with suppress(errors.CoordinatorNotAvailableError):
-                node = await client.coordinator_lookup(CoordinationType.GROUP, group)
-                response = (await client.send(node, FetchStableOffset(group, *partition))).to_object()
-                if not (code := response["error_code"]):
-                    found = response["topics"][0]["partitions"][0]
-                    if not (code := found["error_code"]):
-                        return int(found["offset"]) if found["offset"] >= 0 else None
-                if code != UNSTABLE_OFFSET and not errors.for_code(code).retriable:
-                    raise errors.for_code(code)(group)
+            await coordinator.ensure_coordinator_known()
+            response = (await coordinator._send_req(FetchStableOffset(coordinator.group_id, *partition))).to_object()
+            if not (code := response["error_code"]):
+                found = response["topics"][0]["partitions"][0]
+                if not (code := found["error_code"]):
+                    return int(found["offset"]) if found["offset"] >= 0 else None
+            if code not in (UNSTABLE_OFFSET, errors.CoordinatorLoadInProgressError.errno):
+                raise errors.for_code(code)(coordinator.group_id)
             await asyncio.sleep(0.05)
 
 

@@ -5,6 +5,7 @@ Faust's own offset tracking is off. It can skip records, and cannot commit toget
 """
 
 import asyncio
+import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 from faust.transport.drivers import aiokafka as driver
 
-from calibrant_stream.cluster import new_consumer
+from calibrant_stream.cluster import Topic, new_consumer
 from calibrant_stream.config import Kafka
 
 FETCH_RECORDS = 4096
@@ -37,8 +38,10 @@ class BatchApp(faust.App):  # type: ignore[misc]
         enable_kafka_producer = False
         enable_web = False
 
-    def __init__(self, kafka: Kafka, resume: Callable[[], Mapping[TopicPartition, int]], datadir: str) -> None:
-        self.kafka, self.resume = kafka, resume
+    def __init__(
+        self, kafka: Kafka, sources: list[Topic], resume: Callable[[], Mapping[TopicPartition, int]], datadir: str
+    ) -> None:
+        self.kafka, self.sources, self.resume = kafka, sources, resume
         self.backlog: Callable[[], int] = int
         super().__init__(
             kafka.group("monitor"),
@@ -52,9 +55,15 @@ class BatchApp(faust.App):  # type: ignore[misc]
             loop=asyncio.get_running_loop(),
         )
 
-    def batches(self, *topics: str) -> Any:
+    def batches(self) -> Any:
         """A channel of Fetched."""
-        return self.topic(*topics, schema=_Undecoded(), acks=False)
+        return self.topic(*(source.name for source in self.sources), schema=_Undecoded(), acks=False)
+
+    async def raise_if_broken(self) -> None:
+        """Faust fetches past the client, and so would never see the group's errors by itself."""
+        if self._crash_reason:
+            raise self._crash_reason
+        await self.consumer._thread.call_thread(self.consumer._thread.check_errors)
 
     def _new_transport(self) -> Any:
         return _Transport(self.conf.broker_consumer, self)
@@ -71,8 +80,10 @@ class _Thread(driver.AIOKafkaConsumerThread):  # type: ignore[misc]
         self._next: dict[TopicPartition, int] = {}
 
     def _create_worker_consumer(self, transport: Any) -> Any:
-        # One fixed instance id: a restarted monitor takes over at once, and two never split the partitions.
-        return new_consumer(self.app.kafka, "monitor", group_instance_id="monitor", max_poll_records=FETCH_RECORDS)
+        # A fixed instance id lets a restarted monitor take over at once, and keeps two from splitting the
+        # partitions. It also keeps the old assignment, so the id changes when the topics do.
+        instance = f"monitor-{hashlib.sha256(repr(self.app.sources).encode()).hexdigest()[:12]}"
+        return new_consumer(self.app.kafka, "monitor", group_instance_id=instance, max_poll_records=FETCH_RECORDS)
 
     async def seek_to_committed(self) -> Any:
         return await self.call_thread(self._seek_all, self.app.resume())
@@ -85,7 +96,6 @@ class _Thread(driver.AIOKafkaConsumerThread):  # type: ignore[misc]
         return dict(self._next)
 
     async def _fetch_records(self, consumer: Any, active_partitions: Any, **limits: Any) -> Any:
-        consumer._coordinator.check_errors()  # Faust fetches past the client, and so would never see them
         batches = {}
         for partition, records in (await super()._fetch_records(consumer, active_partitions, **limits)).items():
             fetched = Fetched(
@@ -98,6 +108,9 @@ class _Thread(driver.AIOKafkaConsumerThread):  # type: ignore[misc]
     async def on_partitions_revoked(self, revoked: Any) -> None:
         self._next = {}
         await super().on_partitions_revoked(revoked)
+
+    async def check_errors(self) -> None:
+        self._ensure_consumer()._coordinator.check_errors()
 
     async def show_progress(self, offsets: Mapping[TopicPartition, int]) -> None:
         consumer = self._ensure_consumer()

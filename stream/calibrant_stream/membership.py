@@ -33,6 +33,14 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._operations.lag.set(sum(max((self._consumer.highwater(p) or 0) - self._next[p] - 1, 0) for p in owned))
         return fetched
 
+    async def caught_up(self) -> bool:
+        """Whether every committed record of its partitions, paused ones aside, has been polled."""
+        for partition in (self._next.keys() & self._consumer.assignment()) - self._consumer.paused():
+            end = self._consumer.last_stable_offset(partition)
+            if end is None or await self._consumer.position(partition) < end:
+                return False
+        return True
+
     async def on_partitions_revoked(self, revoked: set[TopicPartition]) -> None:
         self._next = {}
         async with self.lock:

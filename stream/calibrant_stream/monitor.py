@@ -88,14 +88,13 @@ class MonitorRole:
 
         async def until_stopped() -> None:
             await app.start()
-            while not app.should_stop and not app._crash_reason and await context.pause(0.2):
+            while await context.pause(0.2):
+                await app.raise_if_broken()
                 context.operations.working = bool(app.consumer.assignment())
-            if app._crash_reason:
-                raise app._crash_reason
 
         with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
-            app = BatchApp(context.config.kafka, intake.offsets, scratch)
-            app.agent(app.batches(*(topics[kind].name for kind in KINDS)), name="monitor")(agent)
+            app = BatchApp(context.config.kafka, [topics[kind] for kind in KINDS], intake.offsets, scratch)
+            app.agent(app.batches(), name="monitor")(agent)
             app.finalize()
             try:
                 await until_first(until_stopped(), failure)

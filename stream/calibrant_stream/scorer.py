@@ -57,12 +57,14 @@ class Scorer:
         producers: dict[TopicPartition, Any] = {}
         async with AsyncExitStack() as started, running(new_consumer(self._kafka, "scorer")) as consumer:
 
+            async def start_producer(partition: TopicPartition) -> None:
+                producer = new_producer(self._kafka, self._kafka.transactional_id(partition.partition))
+                producers[partition] = await started.enter_async_context(running(producer))
+
             async def resume(partitions: set[TopicPartition]) -> dict[TopicPartition, int]:
                 # In this order: starting a producer fences the partition's last owner and settles its
                 # transaction, and only then is the committed offset final.
-                for partition in partitions:
-                    producer = new_producer(self._kafka, self._kafka.transactional_id(partition.partition))
-                    producers[partition] = await started.enter_async_context(running(producer))
+                await until_all(*map(start_producer, partitions))
                 return {partition: await committed_offset(consumer, partition) or 0 for partition in partitions}
 
             member = Membership(self._context, consumer, topics["narratives"].name, resume, started.aclose)

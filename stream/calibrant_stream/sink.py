@@ -86,7 +86,9 @@ class Sink:
                             consumer.pause(partition)
                     await self._flush(consumer, self._due())
                 if self._context.stop.is_set() or self._misfit:
-                    stop_by = min(stop_by, time.monotonic() + CATCH_UP_S if fetched else 0)
+                    stop_by = min(
+                        stop_by, 0 if not fetched and await member.caught_up() else time.monotonic() + CATCH_UP_S
+                    )
             async with member.lock:
                 await release()
         if self._misfit:

@@ -40,6 +40,7 @@ def secure(tmp_path_factory):
     scram = f"{modules}.scram.ScramLoginModule required;"
     broker.settings = {
         "listeners": f"PLAINTEXT://{broker.bootstrap},SASL_SSL://{broker.secure},CONTROLLER://127.0.0.1:{broker.controller_port}",
+        "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
         "sasl.enabled.mechanisms": ",".join(MECHANISMS.values()),
         "listener.name.sasl_ssl.plain.sasl.jaas.config": plain,
         "listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config": scram,

@@ -48,7 +48,7 @@ def fit_temperature(z: Floats, codes: Ints, w: Floats) -> AffineMap:
 
 
 def fit_platt(z: Floats, codes: Ints, w: Floats) -> AffineMap:
-    yes, no = w[codes == 1].sum(), w[codes == 0].sum()
+    yes, no = np.sum(codes == 1), np.sum(codes == 0)
     slope, shift = fit_logistic(z[:, 0], np.where(codes == 1, (yes + 1) / (yes + 2), 1 / (no + 2)), w, LEAST_SLOPE)
     return AffineMap(method="platt", slope=np.array([slope]), shift=np.array([shift]))
 

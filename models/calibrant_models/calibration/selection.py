@@ -17,6 +17,8 @@ from calibrant_models.outcomes import BINARY_CLASSES, UNKNOWN, label_losses
 FOLDS = 5
 FEW = 10  # examples of a class
 TOO_FEW_TO_COMPARE = 3
+UNEVEN_WEIGHTS = 0.9  # effective rows, as a share of the rows
+WITHOUT_INTERCEPT = ("identity", "temperature")  # these never change the top class
 SUSPICIOUS_TEMPERATURE = 3.0
 
 
@@ -36,6 +38,9 @@ def fit_calibration(
     binary = z.shape[1] == 1
     counts = np.bincount(codes[codes >= 0], minlength=max(z.shape[1], 2))
     candidates = _candidates(method, binary, counts, partial=bool((codes < 0).any()))
+    if effective_rows(w) < UNEVEN_WEIGHTS * len(w):
+        # Uneven sampling moves the intercept, and leaves too few effective rows for a comparison to show it.
+        candidates = [name for name in candidates if name not in WITHOUT_INTERCEPT] or candidates
     folds = stratified_folds(codes)
     fits = {name: _cross_fit(name, z, codes, w, folds) for name in candidates} if len(z) >= FOLDS else {}
     losses = {name: _held_out_losses(maps, z, codes, w, folds) for name, maps in fits.items()}
@@ -49,7 +54,7 @@ def fit_calibration(
         if losses:
             losses[f"{chosen} + CORD"] = _held_out_losses(fits[chosen], z, codes, w, folds, repair=True)
         costly = bool(losses) and clearly_worse(losses[f"{chosen} + CORD"], losses[chosen], w, 2)
-        if keep_top_class != "auto" or not costly or chosen in ("identity", "temperature"):
+        if keep_top_class != "auto" or not costly or chosen in WITHOUT_INTERCEPT:
             eta = fit_eta(z, p, w, CORD_MARGIN)
             p = cord(z, p, eta, CORD_MARGIN)
     names = classes or (BINARY_CLASSES if binary else tuple(map(str, range(z.shape[1]))))

@@ -87,7 +87,7 @@ class Evaluation:
     notes: list[str]
 
     def json(self) -> bytes:
-        return orjson.dumps(self, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+        return orjson.dumps(self, lambda array: array.tolist(), orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
     def headline(self) -> dict[str, Any]:
         """The few figures that a manifest keeps. It names no report."""

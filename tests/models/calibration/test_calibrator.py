@@ -146,6 +146,14 @@ def test_weights_undo_oversampling():
     assert fitted.predict_proba(z).mean() == pytest.approx(y.mean(), rel=0.08)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_very_uneven_weights_still_set_the_total(seed):
+    z, y = sample(1, seed, rows=900, slope=1, shift=-4)
+    w = np.random.default_rng(seed).lognormal(0, 1.5, 900) * np.where(y, 0.3, 1)
+    p = Calibrator().fit(z, y, sample_weight=w).predict_proba(z)
+    assert np.average(p, weights=w) == pytest.approx(np.average(y, weights=w), abs=0.015)
+
+
 @pytest.mark.parametrize("truth", TRUTHS)
 def test_intervals_cover_the_truth(truth):
     coverage, width = probability_coverage(truth, sets=60)

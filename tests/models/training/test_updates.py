@@ -45,7 +45,7 @@ def test_recalibrating_replaces_only_the_maps_that_got_better(cli, bundle, tmp_p
     }
     assert "icy_road" in changed and not changed & {"injury", "speeding"} and "injury (0)" in done.err
     comparison = new.figures["recalibrated"]["variables"]["icy_road"]
-    assert comparison["ece_after"] < 0.05 < 0.15 < comparison["ece_before"] and new.model_id == old.model_id
+    assert comparison["ece_after"] < comparison["ece_before"] / 3 and new.model_id == old.model_id
     assert "would change" in cli("recalibrate", bundle, "winter.csv", "--out", bundle, status=2).err
 
 
