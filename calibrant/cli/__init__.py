@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
+import io
 import logging
 import sys
 
@@ -36,6 +37,8 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as every output is, whatever the locale
     logging.basicConfig(format="%(message)s")
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     for package in ("calibrant_models", "calibrant_stream"):

@@ -41,7 +41,7 @@ def reliability_diagram(binned: Reliability, *, calibrated: bool = True) -> Mark
     rates, counts = figure.add_axes((0.17, 0.33, 0.79, 0.64)), figure.add_axes((0.17, 0.125, 0.79, 0.16))
     rates.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.8)
     rates.fill_between(binned.forecast, binned.low, binned.high, color=colour, alpha=0.18, linewidth=0)
-    rates.plot(binned.forecast, binned.observed, "o-", color=colour, markersize=3, linewidth=1.2)
+    rates.scatter(binned.forecast, binned.observed, 3 + 12 * np.log10(binned.count), colour, linewidths=0)
     rates.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), xticks=[], ylabel="observed rate")
     counts.vlines(binned.forecast, 0, np.log10(binned.count + 1), color=GREY, linewidth=6)
     most = binned.count.max()

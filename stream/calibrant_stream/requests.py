@@ -103,7 +103,7 @@ class FetchStableOffset(Request[_OffsetsRequest]):  # type: ignore[misc]
     API_KEY = 9
 
     def __init__(self, group: str, topic: str, partition: int) -> None:
-        self._fields = (group, [(topic, [partition], {})], True, {})
+        self._fields: tuple[Any, ...] = (group, [(topic, [partition], {})], True, {})
 
     def build(self, request_struct_class: Any) -> Any:
         return request_struct_class(*self._fields)

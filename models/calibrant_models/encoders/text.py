@@ -19,6 +19,7 @@ MOST_FOREIGN_SHARE = 0.01  # of a table's texts; above it, the table needs anoth
 CHARACTERS_A_TOKEN = 32  # far above any real text; bounds the work that one huge record can cause
 WORD = re.compile(r"[^\W_]")
 SURROGATE = re.compile("[\ud800-\udfff]")
+PLAIN_PUNCTUATION = str.maketrans("‘’“”–—", "''\"\"--")  # undoes a word processor's autocorrect
 TEXTS_A_CALL = 1024
 
 
@@ -92,7 +93,9 @@ def foreign_share(texts: Sequence[str | None], tokens: Tokens) -> float:
 
 
 def _tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).split())
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(PLAIN_PUNCTUATION)
+    return " ".join(text.split())
 
 
 def _whole_word(text: str) -> str:

@@ -32,7 +32,7 @@ def test_status(reader, text, status):
 
 
 def test_normalising_folds_width_and_space_and_replaces_whole_words(reader):
-    assert reader.normalise("Ｖ１  veh.\nleft the rd, third") == "V1 vehicle left the road, third"
+    assert reader.normalise("Ｖ１  veh.\nleft the rd, V2’s third") == "V1 vehicle left the road, V2's third"
 
 
 @pytest.mark.parametrize("repeats", [100, 100_000])
