@@ -46,10 +46,10 @@ def run_role(path: Path, role: Role, *, tethered: bool) -> None:
 
 
 def run_broker(port: int, data: Path | None) -> int:
-    stop, parent = _stop_event(), os.getppid()
+    stop = _stop_event()
     with local_broker(port, data) as broker:
         print(f"Apache Kafka is listening on {broker.bootstrap}", flush=True)
-        while not stop.wait(0.5) and os.getppid() == parent:
+        while not stop.wait(0.5):
             if broker.process and broker.process.poll() is not None:
                 print("Kafka has stopped by itself.", file=sys.stderr)
                 return 1

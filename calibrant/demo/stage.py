@@ -56,7 +56,7 @@ def write_config(out: Path, bundle: Path, bootstrap: str, prefix: str, *, own_cl
     config = {
         "bundle": str(bundle.resolve()),
         "kafka": {"bootstrap": bootstrap, "prefix": prefix},
-        "sink": {"path": PARQUET},
+        "sink": {"path": PARQUET, "roll_s": 3},
         "monitor": {"state": STATE},
     }
     (out / CONFIG).write_text(tomli_w.dumps(config), "utf-8")

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
+import pyarrow.parquet as pq
 
 from calibrant.reports import terminal
+from calibrant_models.errors import UserError
 from calibrant_models.monitoring.state import State
 from calibrant_stream.cluster import NEEDS, new_consumer, prepare_topics, running
 from calibrant_stream.config import Config
@@ -37,7 +39,7 @@ class Seen:
 
 
 async def stream(config: Config, roles: Roles, narratives: list[Keyed], labels: list[Keyed]) -> Seen:
-    """Returns when every report is scored, the monitor has had every label, and its alerts are out."""
+    """Returns when every report is in Parquet, the monitor has had every label, and its alerts are out."""
     kafka, seen = config.kafka, Seen()
     await prepare_topics(kafka, {**NEEDS["scorer"], **NEEDS["monitor"]})
 
@@ -51,7 +53,7 @@ async def stream(config: Config, roles: Roles, narratives: list[Keyed], labels: 
     async def play() -> None:
         await publish(kafka, "narratives", narratives)
         await label_late()
-        while not _monitor_has_finished(config, seen, len(narratives), len(labels)):
+        while not _has_finished(config, seen, len(narratives), len(labels)):
             await asyncio.sleep(0.2)
 
     await until_first(play(), _watch(config, roles, seen, len(narratives)))
@@ -82,11 +84,13 @@ async def _watch(config: Config, roles: Roles, seen: Seen, total: int) -> None:
     raise Stalled(f"The {', '.join(dead)} stopped." if dead else f"Nothing has moved for {STALLED_AFTER_S} s.")
 
 
-def _monitor_has_finished(config: Config, seen: Seen, reports: int, labels: int) -> bool:
-    if seen.records < reports or not config.monitor.state.with_name(f"{config.monitor.state.name}-wal").exists():
+def _has_finished(config: Config, seen: Seen, reports: int, labels: int) -> bool:
+    if min(seen.records, sum(pq.read_metadata(f).num_rows for f in config.sink.path.glob("*/*.parquet"))) < reports:
         return False
-    with closing(State(config.monitor.state, read_only=True)) as state, state.transaction():
-        alerts = state.one("SELECT count(*) FROM alerts")
-        return (
-            state.count("records") >= reports and state.count("label_records") >= labels and len(seen.alerts) >= alerts
-        )
+    try:
+        state = State(config.monitor.state, read_only=True)
+    except UserError:  # the monitor has not made it yet
+        return False
+    with closing(state), state.transaction():
+        taken = state.count("records") >= reports and state.count("label_records") >= labels
+        return taken and len(seen.alerts) >= state.one("SELECT count(*) FROM alerts")

@@ -47,6 +47,8 @@ class OpenVinoBackend:
         )
         self._local = threading.local()
         self._pool = ThreadPoolExecutor(cores, "encoder")
+        # The bindings set up C++ statics on first use, and two threads that race there deadlock on the GIL.
+        self._infer((np.zeros((1, 2), np.int32), np.ones((1, 2), np.int32)))
 
     def run(self, batches: Sequence[tuple[Ints, Ints]]) -> list[Floats]:
         return list(self._pool.map(self._infer, batches))

@@ -53,6 +53,10 @@ def learn(
     """`texts` is a table of reports to join by id, for feedback that does not carry its texts."""
     bundle, schema = model.bundle, model.bundle.schema
     table = ReportTable(source, schema.columns, {}, need_text=texts is None)
+    if schema.columns.weight:
+        table.table.require(
+            "weight", "The bundle is calibrated with sampling weights, so each answer needs one."
+        )
     chunk = table.table.whole([*table.columns, *feedback_columns(table.table)])
     reports, feedback = table.reports(chunk), read_feedback(table.table, chunk, schema)
     narratives = (
