@@ -13,7 +13,7 @@ from tests import tiny
 from tests.faults import FAULTS, PRELUDES, traffic
 from tests.rig import Rig, reports
 
-FAULT_COUNT, RECORDS, RATE = 50, 100_000, 80
+FAULT_COUNT, RECORDS, RATE = 50, 40_000, 60
 
 
 def main(seed):

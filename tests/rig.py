@@ -60,7 +60,9 @@ class Rig:
         self.configure(**DEFAULTS, bundle=str(bundle))
         self.configure(kafka={"bootstrap": broker.bootstrap, "prefix": f"t{uuid.uuid4().hex[:8]}"})
         self.configure(**settings)
-        self.producer = confluent_kafka.Producer(self.client | {"enable.idempotence": True})
+        self.producer = confluent_kafka.Producer(
+            self.client | {"enable.idempotence": True, "queue.buffering.max.messages": 0}
+        )
 
     def __enter__(self):
         return self
@@ -139,6 +141,7 @@ class Rig:
             producer.produce(
                 self.config.kafka.topic(kind), json.dumps(value) if isinstance(value, dict) else value, key, **options
             )
+        producer.poll(0)  # or its queue fills with delivery reports
         assert not flush or producer.flush(60) == 0
 
     def read(self, kind):

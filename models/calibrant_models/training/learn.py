@@ -54,9 +54,7 @@ def learn(
     bundle, schema = model.bundle, model.bundle.schema
     table = ReportTable(source, schema.columns, {}, need_text=texts is None)
     if schema.columns.weight:
-        table.table.require(
-            "weight", "The bundle is calibrated with sampling weights, so each answer needs one."
-        )
+        table.table.require("weight", "The bundle is calibrated with sampling weights, so each answer needs one.")
     chunk = table.table.whole([*table.columns, *feedback_columns(table.table)])
     reports, feedback = table.reports(chunk), read_feedback(table.table, chunk, schema)
     narratives = (

@@ -19,7 +19,7 @@ CURVATURE = 0.02  # a typical p(1 − p), for preconditioning
 class Features:
     """Embeddings turned to their principal axes, where a ridge fit is easy to precondition."""
 
-    x: Floats
+    x: Floats  # float32, as the fit is bound by reading it
     centre: Floats
     axes: Floats
     variances: Floats
@@ -31,7 +31,7 @@ class Features:
         variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
         scale = float(variances.mean()) or 1.0
         axes /= np.sqrt(scale)
-        return cls(centred @ axes, centre, axes, np.maximum(variances, 0) / scale)
+        return cls((centred @ axes).astype(np.float32), centre, axes, np.maximum(variances, 0) / scale)
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ def _solve(problem: Problem, offset: Floats, rows: Bools, penalty: float, start:
 
     def objective(flat: Floats) -> tuple[float, Floats]:
         theta = flat.reshape(start.shape) * step
-        losses, gradient = problem.objective(z0 + x @ theta[:-1] + theta[-1], codes)
+        losses, gradient = problem.objective(z0 + x @ theta[:-1].astype(np.float32) + theta[-1], codes)
         gradient = gradient * w
-        total = np.vstack([x.T @ gradient, gradient.sum(axis=0)]) + ridge * theta
+        total = np.vstack([(gradient.T.astype(np.float32) @ x).T, gradient.sum(axis=0)]) + ridge * theta
         return float(w[:, 0] @ losses + (ridge * theta**2).sum() / 2), (total * step).ravel()
 
     options = {"maxiter": 200, "ftol": 1e-6}
