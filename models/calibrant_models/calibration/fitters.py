@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy import optimize
+from scipy import integrate, optimize
 from scipy.special import expit
 
 from calibrant_kernels.arrays import Floats, Ints
@@ -17,7 +17,7 @@ LEAST_SLOPE = 1e-4  # on standardised logits: a calibrator may flatten a ranking
 SLOPE_PRIOR_SD = 0.25  # how far vector scaling is expected to stray from temperature
 SHIFT_PRIOR_SD = 1.0
 RANK_SHARE = 1e-4  # of an isotonic value comes from the knot's rank, so that no stretch is flat
-STEEPEST = 2.0  # times the steepest slope of Platt's curve on the same rows
+RAMP = 0.3  # an isotonic step is spread this far to each side, in logits as Platt would scale them
 TIGHT = {"ftol": 1e-14, "gtol": 1e-9, "maxiter": 500}
 
 
@@ -102,29 +102,32 @@ def _isotonic_curve(x: Floats, hit: Floats, w: Floats) -> tuple[Floats, Floats]:
     mass, hits = np.bincount(at, w), np.bincount(at, w * hit)
     blocks = optimize.isotonic_regression(hits / mass, weights=mass).blocks
     mass, hits = np.add.reduceat(mass, blocks[:-1]), np.add.reduceat(hits, blocks[:-1])
-    # Half a row of each outcome keeps a block off 0 and 1. That can reorder small blocks, so pool again.
-    levels = optimize.isotonic_regression((hits + 0.5) / (mass + 1), weights=mass + 1).x
+    # Half a row of each outcome keeps a pure block off 0 and 1. That can reorder small blocks, so pool again.
+    doubt = (hits <= 0) | (hits >= mass * (1 - 1e-12))
+    levels = optimize.isotonic_regression((hits + doubt / 2) / (mass + doubt), weights=mass + doubt).x
     ends = np.unique(np.r_[blocks[:-1], blocks[1:] - 1])
     knots, values = points[ends], np.repeat(levels, np.diff(blocks))[ends]
     if len(points) == 1:
         return np.array([points[0], np.nextafter(points[0], np.inf)]), np.repeat(values, 2)
-    knots, values = _soften(knots, values, STEEPEST * fit_platt(x[:, None], hit.astype(np.int64), w).slope[0] / 4)
+    if reach := min(RAMP / fit_platt(x[:, None], hit.astype(np.int64), w).slope[0], RAMP * float(x.std())):
+        knots, values = _soften(knots, values, reach)
     values = (1 - RANK_SHARE) * values + RANK_SHARE * (np.arange(len(knots)) + 0.5) / len(knots)
     return knots, 2 * FLOOR + (1 - 4 * FLOOR) * values
 
 
-def _soften(knots: Floats, values: Floats, steepest: float) -> tuple[Floats, Floats]:
-    """Spread each step into a ramp. A cliff would turn a backend's rounding into a different probability.
+def _soften(knots: Floats, values: Floats, reach: float) -> tuple[Floats, Floats]:
+    """The curve's moving average. A cliff would turn a backend's rounding into a different probability."""
+    grid = np.unique(np.r_[knots - reach, knots, knots + reach].clip(knots[0], knots[-1]))
+    knots, values = np.r_[knots[0] - 2 * reach, knots, knots[-1] + 2 * reach], np.r_[values[0], values, values[-1]]
+    areas = integrate.cumulative_trapezoid(values, knots, initial=0)
 
-    The result is midway between the closest curves of bounded slope from above and from below.
-    """
-    reach = np.diff(values) / steepest
-    grid = np.unique(np.r_[knots, knots[1:] - reach, knots[:-1] + reach].clip(knots[0], knots[-1]))
-    line = steepest * (grid - grid[0])
-    level = lookup(grid[:, None], np.array([0, len(knots)]), knots, values)[:, 0]
-    below = np.minimum.accumulate(level - line)
-    above = np.maximum.accumulate((level - line)[::-1])[::-1]
-    return grid, np.maximum.accumulate(line + (below + above) / 2)
+    def area_up_to(x: Floats) -> Floats:
+        at = np.clip(np.searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
+        height = lookup(x[:, None], np.array([0, len(knots)]), knots, values)[:, 0]
+        return np.asarray(areas[at] + (x - knots[at]) * (values[at] + height) / 2)
+
+    means = (area_up_to(grid + reach) - area_up_to(grid - reach)) / (2 * reach)
+    return grid, np.maximum.accumulate(means.clip(values[0], values[-1]))
 
 
 FITTERS: dict[str, Callable[[Floats, Ints, Floats], Map]] = {
