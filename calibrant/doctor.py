@@ -18,7 +18,7 @@ from calibrant_models.errors import UserError
 from calibrant_models.probes import SENTENCES, check_probes, make_probes
 from calibrant_models.schema import DEFAULT_ENCODER, Text
 from calibrant_stream.access import check_access
-from calibrant_stream.cluster import PASSING
+from calibrant_stream.clients import PASSING
 from calibrant_stream.config import ROLES, Kafka, read_config
 
 TIME_FOR_S = 1.0

@@ -13,11 +13,12 @@ import pyarrow.parquet as pq
 from calibrant.reports import terminal
 from calibrant_models.errors import UserError
 from calibrant_models.monitoring.state import State
-from calibrant_stream.cluster import NEEDS, new_consumer, prepare_topics, running
+from calibrant_stream.clients import new_consumer, running
 from calibrant_stream.config import Config
 from calibrant_stream.lifecycle import until_first
 from calibrant_stream.publish import Keyed, publish
 from calibrant_stream.supervisor import Roles
+from calibrant_stream.topics import NEEDS, prepare_topics
 
 SAMPLES = 3
 LABELS_A_STEP = 250

@@ -5,9 +5,10 @@ from aiokafka import TopicPartition
 
 from calibrant_models.card import FORMAT, Card
 from calibrant_models.stored import check_format
-from calibrant_stream.cluster import Topic, new_consumer, new_producer, running
+from calibrant_stream.clients import new_consumer, new_producer, running
 from calibrant_stream.config import Kafka
 from calibrant_stream.lifecycle import StartOver
+from calibrant_stream.topics import Topic
 
 
 async def announce(kafka: Kafka, card: Card) -> None:

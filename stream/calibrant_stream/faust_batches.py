@@ -16,8 +16,9 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 from faust.transport.drivers import aiokafka as driver
 
-from calibrant_stream.cluster import Topic, new_consumer
+from calibrant_stream.clients import new_consumer
 from calibrant_stream.config import Kafka
+from calibrant_stream.topics import Topic
 
 FETCH_RECORDS = 4096
 MOST_QUEUED_BATCHES = 4

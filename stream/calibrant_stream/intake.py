@@ -13,11 +13,11 @@ from calibrant_models.monitoring.labels import Label, LabelReader
 from calibrant_models.monitoring.monitor import Monitor, Scores
 from calibrant_models.tables.cells import BadCell
 from calibrant_stream.cards import Cards
-from calibrant_stream.cluster import Topics
 from calibrant_stream.config import TopicKind
 from calibrant_stream.decoding import Run, runs
 from calibrant_stream.faust_batches import Fetched
 from calibrant_stream.records import parse_object, place
+from calibrant_stream.topics import Topics
 
 log = logging.getLogger(__name__)
 KINDS: tuple[TopicKind, ...] = ("calibrated", "labels", "dead_letters")

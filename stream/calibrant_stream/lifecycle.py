@@ -10,9 +10,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from calibrant_stream.cluster import NEEDS, PASSING, Topics, explain_refusal, prepare_topics
+from calibrant_stream.clients import PASSING
 from calibrant_stream.config import Config
 from calibrant_stream.operations import Operations
+from calibrant_stream.topics import NEEDS, Topics, explain_refusal, prepare_topics
 
 log = logging.getLogger(__name__)
 CHECK_EVERY_S = 3

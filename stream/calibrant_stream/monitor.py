@@ -17,11 +17,12 @@ from calibrant_models.monitoring.overview import Overview, overview
 from calibrant_models.monitoring.state import State
 from calibrant_models.monitoring.upkeep import forget, record_history
 from calibrant_stream.cards import Cards
-from calibrant_stream.cluster import Topics, attempt_to_close
+from calibrant_stream.clients import attempt_to_close
 from calibrant_stream.faust_batches import BatchApp
 from calibrant_stream.intake import KINDS, Intake
 from calibrant_stream.lifecycle import Context, keep_working, until_first
 from calibrant_stream.outbox import post_alerts, publish_alerts
+from calibrant_stream.topics import Topics
 
 log = logging.getLogger(__name__)
 UPKEEP_EVERY_S = 2

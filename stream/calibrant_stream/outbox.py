@@ -9,7 +9,7 @@ import aiohttp
 import orjson
 
 from calibrant_models.monitoring.state import State
-from calibrant_stream.cluster import PASSING, new_producer, running
+from calibrant_stream.clients import PASSING, new_producer, running
 from calibrant_stream.config import Kafka
 
 log = logging.getLogger(__name__)

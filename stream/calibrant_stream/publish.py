@@ -17,9 +17,10 @@ from calibrant_models.tables.labelled import read_labelled
 from calibrant_models.tables.reader import Chunk
 from calibrant_models.tables.reports import Kept, ReportTable
 from calibrant_models.tables.source import TableSource
-from calibrant_stream.cluster import PASSING, new_producer, prepare_topics, running
+from calibrant_stream.clients import PASSING, new_producer, running
 from calibrant_stream.config import Config, Kafka, TopicKind
 from calibrant_stream.records import MOST_RECORD_BYTES
+from calibrant_stream.topics import prepare_topics
 
 Keyed = tuple[bytes, bytes]
 CONFIRM_EVERY = 2048  # records

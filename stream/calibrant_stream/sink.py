@@ -15,12 +15,13 @@ from calibrant_models.card import Card, column_changes, parquet_metadata
 from calibrant_models.errors import UserError
 from calibrant_models.scoring import raw_probabilities
 from calibrant_stream.cards import Cards
-from calibrant_stream.cluster import Topics, committed_offset, new_consumer, running
+from calibrant_stream.clients import committed_offset, new_consumer, running
 from calibrant_stream.decoding import Run, runs
 from calibrant_stream.folder import Ledger, claim_columns, folder_columns
 from calibrant_stream.lifecycle import Context, keep_working
 from calibrant_stream.membership import Membership
 from calibrant_stream.records import place
+from calibrant_stream.topics import Topics
 
 POLL_S = 0.5
 POLL_RECORDS = 2048

@@ -8,8 +8,8 @@ from aiokafka import TopicPartition
 from aiokafka.partitioner import murmur2
 
 from calibrant_stream.batches import Result
-from calibrant_stream.cluster import Topic, Topics
 from calibrant_stream.records import Outgoing
+from calibrant_stream.topics import Topic, Topics
 
 COMMIT_WITHIN_S = 45  # below the broker's own limit on a transaction, 60 s
 

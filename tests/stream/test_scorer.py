@@ -9,8 +9,9 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
 from calibrant_stream.batches import Result
-from calibrant_stream.cluster import NEEDS, committed_offset, new_consumer, new_producer, prepare_topics, running
+from calibrant_stream.clients import committed_offset, new_consumer, new_producer, running
 from calibrant_stream.records import MOST_RECORD_BYTES, Outgoing
+from calibrant_stream.topics import NEEDS, prepare_topics
 from calibrant_stream.transaction import commit
 from tests.rig import SESSION_S, narrative, reports
 

@@ -88,15 +88,16 @@ def fit_vector(z: Floats, codes: Ints, w: Floats) -> AffineMap:
 
 def fit_isotonic(z: Floats, codes: Ints, w: Floats) -> IsotonicMap:
     if z.shape[1] == 1:
-        curves = [_isotonic_curve(z[:, 0], codes == 1, w)]
-    else:
-        curves = [_isotonic_curve(odds, codes == k, w) for k, odds in enumerate(class_log_odds(z).T)]
+        reach = RAMP * min(1 / fit_platt(z, codes, w).slope[0], float(z.std()))
+        curves = [_isotonic_curve(z[:, 0], codes == 1, w, reach)]
+    else:  # ramps would leak mass to every runner-up, and renormalising would take it from the top class
+        curves = [_isotonic_curve(odds, codes == k, w, 0) for k, odds in enumerate(class_log_odds(z).T)]
     knots, values = zip(*curves, strict=True)
     starts = np.cumsum([0, *map(len, knots)])
     return IsotonicMap(starts=starts, knots=np.concatenate(knots), values=np.concatenate(values))
 
 
-def _isotonic_curve(x: Floats, hit: Floats, w: Floats) -> tuple[Floats, Floats]:
+def _isotonic_curve(x: Floats, hit: Floats, w: Floats, reach: float) -> tuple[Floats, Floats]:
     """Knots at both ends of each block of the isotonic fit."""
     points, at = np.unique(x, return_inverse=True)
     mass, hits = np.bincount(at, w), np.bincount(at, w * hit)
@@ -109,7 +110,7 @@ def _isotonic_curve(x: Floats, hit: Floats, w: Floats) -> tuple[Floats, Floats]:
     knots, values = points[ends], np.repeat(levels, np.diff(blocks))[ends]
     if len(points) == 1:
         return np.array([points[0], np.nextafter(points[0], np.inf)]), np.repeat(values, 2)
-    if reach := min(RAMP / fit_platt(x[:, None], hit.astype(np.int64), w).slope[0], RAMP * float(x.std())):
+    if reach:
         knots, values = _soften(knots, values, reach)
     values = (1 - RANK_SHARE) * values + RANK_SHARE * (np.arange(len(knots)) + 0.5) / len(knots)
     return knots, 2 * FLOOR + (1 - 4 * FLOOR) * values
