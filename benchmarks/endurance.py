@@ -73,7 +73,7 @@ def large_aggregate(rig):
                 ),
             ]
         )
-    show(["aggregate, rows", "seconds", "peak MB"], rows)
+    show(["aggregate, rows", "seconds", "CPU seconds", "peak MB"], rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Clocks and memory gauges."""
 
+import os
 import subprocess
 import sys
 import time
@@ -19,14 +20,13 @@ def seconds(function, *arguments):
 
 
 def run_command(*arguments):
-    """The seconds that a calibrant command takes, and its peak memory in MB."""
+    """The wall and CPU seconds that a calibrant command takes, and its peak memory in MB."""
     # A child's own rusage starts from its parent's size, so it reports its high-water mark itself.
     code = "import atexit, re; from calibrant.cli import main\n"
     code += (
         "atexit.register(lambda: print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])); main()"
     )
-    began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, check=True
-    )
-    return time.perf_counter() - began, int(done.stdout.split()[-1]) / 1024
+    began, cpu = time.perf_counter(), sum(os.times()[2:4])
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return time.perf_counter() - began, sum(os.times()[2:4]) - cpu, int(done.stdout.split()[-1]) / 1024

@@ -36,7 +36,8 @@ TEXTS = (
     .permutation(sorted({*labelled("train").reports.texts, *labelled("test").reports.texts}))
     .tolist()
 )
-ROUNDS, ROUND_TEXTS, WARM_UP = 3, 2000, 2000
+ROUNDS, ROUND_TEXTS, WARM_UP = 2, 2000, 2000
+PIPELINE_EVERY = 3  # it is slow, and takes texts one by one, so a sample of each round gives its rate
 
 
 def kernels(*_):
@@ -77,8 +78,8 @@ def throughput(default, fast):
             texts = TEXTS[turn * ROUND_TEXTS :][:ROUND_TEXTS]
             source = TableSource(save(pa.Table.from_pylist(records_of(texts, turn)), first.folder / "in.parquet"))
             for name, run in usual.items():
-                some = texts if turn else texts[:50]
-                spent[name].append(seconds(run, some))
+                some = texts[:: 40 if not turn else PIPELINE_EVERY if "pipeline" in name else 1]
+                spent[name].append(seconds(run, some) * len(texts) / len(some))
             for name, rig in rigs.items():
                 spent[f"{name}, Kafka to Kafka"].append(kafka_to_kafka(rig, readers[name], texts, turn))
                 spent[f"{name}, file to file"].append(
@@ -152,9 +153,9 @@ def scale(_, fast):
         for size in (50_000, 500_000):
             texts = (f"Case {n}. {text}" for n, text in zip(range(size), itertools.cycle(TEXTS)))
             table = save(pa.Table.from_pylist(records_of(texts, "row")), Path(scratch) / "in.csv")
-            took, peak = run_command("score", fast, table, "--out", Path(scratch) / "out.parquet")
-            rows.append([size, took, size / took, peak])
-    show(["score with --fast, rows", "seconds", "rows/s", "peak MB"], rows)
+            took, cpu, peak = run_command("score", fast, table, "--out", Path(scratch) / "out.parquet")
+            rows.append([size, took, cpu, size / took, peak])
+    show(["score with --fast, rows", "seconds", "CPU seconds", "rows/s", "peak MB"], rows)
 
 
 def gpu(default, _):
