@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import tomli_w
 
-from calibrant.demo.synthetic import SCHEMA, synthetic_reports
+from calibrant.demo.synthetic import SCHEMA, miscoded, synthetic_reports
 from calibrant.reports import terminal
 from calibrant_models.errors import UserError
 from calibrant_models.tables.source import TableSource
@@ -41,7 +41,7 @@ def train_on_synthetic_reports(out: Path) -> tuple[Path, TableSource]:
     bundle_path, labelled, stream = (out / name for name in SYNTHETIC)
     later = pa.concat_tables([synthetic_reports(HEALTHY_ROWS, 2), synthetic_reports(DRIFTED_ROWS, 3, winter=True)])
     for path, table in ((labelled, synthetic_reports(TRAINING_ROWS, 1)), (stream, later)):
-        write_table(path, table.schema, [table])
+        write_table(path, table.schema, [miscoded(table, len(table))])
     with terminal.progress_bar() as progress:
         bundle, _ = train(SCHEMA, TableSource(labelled), Options("frozen"), progress)
     bundle.save(bundle_path)

@@ -68,6 +68,13 @@ def synthetic_reports(rows: int, seed: int, *, winter: bool = False) -> pa.Table
     )
 
 
+def miscoded(reports: pa.Table, seed: int) -> pa.Table:
+    """With the slips that real coders make, without which a plain report's collision would be a certainty."""
+    rng = random.Random(seed)
+    codes = [rng.choice(list(IMPACTS)) if rng.random() < 0.08 else code for code in reports["collision"].to_pylist()]
+    return reports.set_column(reports.column_names.index("collision"), "collision", pa.array(codes))
+
+
 def _crash(rng: random.Random, winter: bool) -> dict[str, Any]:
     speeding, icy = rng.random() < 0.25, rng.random() < 0.12
     [collision] = rng.choices(list(IMPACTS), [3 + 3 * speeding + 3 * icy, 3, 3, 1])
