@@ -29,7 +29,7 @@ async def main(job, config, records):
         value_serializer="raw",
         topic_disable_leader=True,
         topic_allow_declare=False,
-        producer_compression_type="lz4",
+        producer_compression_type="snappy",
         datadir=config.sink.path.parent / "faust",
     )
 

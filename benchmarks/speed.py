@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
+from scipy.special import softmax
 from sklearn.isotonic import IsotonicRegression
 
 import calibrant
@@ -49,8 +50,10 @@ def kernels(*_):
         np.concatenate([fit.X_thresholds_ for fit in fits]),
         np.concatenate([fit.y_thresholds_ for fit in fits]),
     )
-    # Many batches in turn, or the branch predictor would learn the one.
-    batches = itertools.cycle([(x, rng.dirichlet(np.ones(20), 256)) for x in rng.normal(0, 2, (40, 256, 20))])
+    # Many batches in turn, or the branch predictor would learn the one. q is a vector scaling of z.
+    batches = itertools.cycle(
+        [(x, softmax(0.7 * x + rng.normal(0, 0.3, 20), axis=1)) for x in rng.normal(0, 2, (40, 256, 20))]
+    )
     ours, numpy, sklearn = best_seconds(
         lambda: lookup(next(batches)[0], *curves),
         lambda: twins.lookup(next(batches)[0], *curves),

@@ -1,6 +1,7 @@
 """Running the roles, and the local broker, as processes that answer to signals."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -79,6 +80,8 @@ async def _run_role(config: Config, path: Path, role: Role) -> None:
         work, port = monitor.run, config.monitor.port
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, context.stop.set)
+    gc.freeze()  # or each full collection walks every library's objects, and stalls a batch
+    gc.set_threshold(50_000)
     async with context.operations.serve(config.listen, port):
         await work()
     log.info("Stopped")

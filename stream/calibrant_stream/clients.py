@@ -62,9 +62,10 @@ def new_producer(kafka: Kafka, transactional_id: str | None = None, linger_ms: i
         bootstrap_servers=servers(kafka),
         transactional_id=transactional_id,
         enable_idempotence=True,
-        compression_type="lz4",
+        compression_type="snappy",  # aiokafka's lz4 is the slow, high-compression kind
         max_batch_size=PRODUCE_BATCH_BYTES,
         linger_ms=linger_ms,
+        retry_backoff_ms=10,  # each transaction first waits for the last one's markers
         **connection(kafka),
     )
 
