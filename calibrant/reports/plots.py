@@ -1,6 +1,7 @@
 """The plots of the report and the dashboard, as inline SVG. No user's text is ever drawn in them."""
 
 import io
+import warnings
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -31,7 +32,9 @@ styled = matplotlib.rc_context(STYLE)
 
 def svg(figure: Figure) -> Markup:
     text = io.StringIO()
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
 
 

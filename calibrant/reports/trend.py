@@ -69,5 +69,7 @@ def write_trend(path: Path, table: pa.Table, keys: Sequence[str]) -> None:
     with atomic_file(path) as scratch:
         if path.suffix.lower() == ".html":
             scratch.write_text(PAGES.get_template("trend.html").render(plot=svg(figure)), "utf-8")
+        elif path.suffix.lower() == ".svg":
+            scratch.write_text(svg(figure), "utf-8")
         else:
-            figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=120)
+            figure.savefig(scratch, format="png", dpi=120)

@@ -17,7 +17,7 @@ from calibrant_models.monitoring.overview import Overview, overview
 from calibrant_models.monitoring.state import State
 from calibrant_models.monitoring.upkeep import forget, record_history
 from calibrant_stream.cards import Cards
-from calibrant_stream.clients import attempt_to_close
+from calibrant_stream.clients import attempt_to_close, committed_offset, new_consumer, running
 from calibrant_stream.faust_batches import BatchApp
 from calibrant_stream.intake import KINDS, Intake
 from calibrant_stream.lifecycle import Context, keep_working, until_first
@@ -66,6 +66,9 @@ class MonitorRole:
 
     async def _work(self, state: State, topics: Topics) -> None:
         context, cards = self._context, Cards(self._context.config.kafka, topics["bundles"])
+        async with running(new_consumer(context.config.kafka, "monitor")) as consumer:
+            # Refused its group, Faust would wait in silence. This raises.
+            await committed_offset(consumer, TopicPartition(topics["labels"].name, 0))
         await cards.refresh()
         if not cards.known:
             log.info("Waiting for a scorer to announce its bundle")

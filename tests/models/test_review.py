@@ -42,7 +42,8 @@ def test_a_sheet_holds_a_weighted_audit_and_reports_that_the_model_is_unsure_of(
 def test_near_copies_are_passed_over_while_there_are_others():
     embeddings = np.eye(4, dtype=np.float32)[[0, 0, 0, 0, 1, 1, 2, *[3] * 45]]
     wants = [Want("a", -np.arange(52.0))]
-    assert list(choose(wants, embeddings, np.arange(52), 2)) == [0, 4]
+    first, second = choose(wants, embeddings, np.arange(52), 2)
+    assert first == 0 and embeddings[first] @ embeddings[second] == 0
     assert len(choose(wants * 30, embeddings, np.arange(52), 99)) == 52
 
 

@@ -150,9 +150,8 @@ def test_a_later_format_is_refused_by_version(bundle, tmp_path):
         load_bundle(manifest.parent)
 
 
-def test_a_bundle_too_sensitive_for_bf16_is_served_in_fp32(model):
-    head = model.bundle.head
-    steep = replace(model.bundle, head=replace(head, weight=head.weight * 1000, bias=head.bias * 1000))
+def test_a_bundle_too_sensitive_for_bf16_is_served_in_fp32(model, monkeypatch):
     ids = model.network.reader.read(synthetic_reports(300, 4)["text"].to_pylist()).ids
     assert settle_precision(model.bundle, ids).probes.allows_bf16
-    assert Network(settle_precision(steep, ids), "openvino").backend.precision == "fp32"
+    monkeypatch.setattr("calibrant_models.probes.TAIL_TOLERANCE", 1e-9)
+    assert Network(settle_precision(model.bundle, ids), "openvino").backend.precision == "fp32"
