@@ -23,14 +23,18 @@ async def check_access(kafka: Kafka, role: Role) -> str:
             raise
         found = f"{kafka.bootstrap} allows its group; it will try to create {missing.names}"
     try:
-        async with asyncio.timeout(CHECK_WITHIN_S), running(new_consumer(kafka, role)) as consumer:
-            await committed_offset(
-                consumer,
-                TopicPartition(kafka.topic(next(iter(NEEDS[role]))), SPARE_PARTITION),
-            )
+        async with asyncio.timeout(CHECK_WITHIN_S):
+            await check_group(kafka, role)
             if role == "scorer":
                 async with running(new_producer(kafka, kafka.transactional_id(SPARE_PARTITION))):
                     pass
     except PASSING as error:
         raise explain_refusal(error, kafka, role) or UserError(f"Kafka failed with {error!r}.") from None
     return found
+
+
+async def check_group(kafka: Kafka, role: Role) -> None:
+    """Raises Kafka's own error if the role may not use its consumer group."""
+    topic = kafka.topic(next(iter(NEEDS[role])))
+    async with running(new_consumer(kafka, role)) as consumer:
+        await committed_offset(consumer, TopicPartition(topic, SPARE_PARTITION))

@@ -16,8 +16,9 @@ from calibrant_models.monitoring.monitor import Monitor
 from calibrant_models.monitoring.overview import Overview, overview
 from calibrant_models.monitoring.state import State
 from calibrant_models.monitoring.upkeep import forget, record_history
+from calibrant_stream.access import check_group
 from calibrant_stream.cards import Cards
-from calibrant_stream.clients import attempt_to_close, committed_offset, new_consumer, running
+from calibrant_stream.clients import attempt_to_close
 from calibrant_stream.faust_batches import BatchApp
 from calibrant_stream.intake import KINDS, Intake
 from calibrant_stream.lifecycle import Context, keep_working, until_first
@@ -66,9 +67,7 @@ class MonitorRole:
 
     async def _work(self, state: State, topics: Topics) -> None:
         context, cards = self._context, Cards(self._context.config.kafka, topics["bundles"])
-        async with running(new_consumer(context.config.kafka, "monitor")) as consumer:
-            # Refused its group, Faust would wait in silence. This raises.
-            await committed_offset(consumer, TopicPartition(topics["labels"].name, 0))
+        await check_group(context.config.kafka, "monitor")  # refused its group, Faust would wait in silence
         await cards.refresh()
         if not cards.known:
             log.info("Waiting for a scorer to announce its bundle")
