@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from calibrant_models.bundle import load_bundle
+from calibrant_models.cache import cache_folder
 from calibrant_models.encoders.backend import embed
 from calibrant_models.encoders.choice import open_backend
 from calibrant_models.encoders.text import TextReader
-from calibrant_models.files import cache_folder
 from calibrant_models.schema import read_schema
 from calibrant_models.tables.labelled import read_labelled
 from calibrant_models.tables.reports import ReportTable

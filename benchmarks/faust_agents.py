@@ -15,7 +15,8 @@ import orjson
 from benchmarks.no_encoder import model_without_encoder
 from calibrant_models.tables.json_rows import json_rows
 from calibrant_stream.config import read_config
-from calibrant_stream.records import NarrativeReader, stamps
+from calibrant_stream.narratives import NarrativeReader
+from calibrant_stream.stamps import stamps
 
 WARM_UP = 1024
 

@@ -15,8 +15,9 @@ from calibrant_models.tables.feedback import feedback_codes
 from calibrant_models.training.calibrate import calibrate_variable
 from calibrant_models.training.frozen import fit_frozen
 from calibrant_models.training.learn import LEAST_CHANCE, TEST_FOLDS, Answers, update_head
-from calibrant_models.training.objectives import log_loss, plain_reward, rlcd
+from calibrant_models.training.objectives import log_loss, rlcd
 from calibrant_models.training.parts import group_folds
+from tests.plain_reward import plain_reward
 
 VARIABLE, COLUMN = SCHEMA.variables["collision"], list(SCHEMA.variables).index("collision")
 OBJECTIVES = {"plain reward": plain_reward, "RLCD": rlcd, "partial-label likelihood": log_loss}

@@ -11,7 +11,8 @@ from sklearn.metrics import average_precision_score
 from benchmarks.ciss import BINARY, SCHEMA, embeddings, labelled
 from benchmarks.output import show
 from calibrant_models.encoders.weights import load_pretrained
-from calibrant_models.review.choice import choose, wants_from_scores
+from calibrant_models.review.choice import choose
+from calibrant_models.review.wants import wants_from_scores
 from calibrant_models.schema import DEFAULT_ENCODER
 from calibrant_models.training.calibrate import calibrate
 from calibrant_models.training.frozen import fit_frozen

@@ -40,7 +40,7 @@ def examine(bundle: Path | None, config_path: Path | None) -> list[Check]:
 
 def _backends(bundle: Bundle | None) -> Iterator[Check]:
     weights, text = (bundle.encoder, bundle.schema.text) if bundle else (load_pretrained(DEFAULT_ENCODER), Text())
-    reader, probes = (TextReader(weights.tokenizer_json, text), bundle.probes if bundle else make_probes(weights, text))
+    reader, probes = TextReader(weights.tokenizer_json, text), bundle.probes if bundle else make_probes(weights, text)
     for name in CONCRETE:
         try:
             backend = open_backend(name, weights)

@@ -58,7 +58,7 @@ def evaluate(
 
     Example: calibrant evaluate bundle labelled.csv --html report.html
     """
-    from calibrant.reports import pages, terminal
+    from calibrant.reports import pages, summaries, terminal
     from calibrant_models.evaluation.decisions import Goals
     from calibrant_models.evaluation.evaluate import evaluate_table
     from calibrant_models.files import refuse_overwriting, write_atomically
@@ -76,9 +76,9 @@ def evaluate(
         return
     if json:
         write_atomically(json, evaluation.json())
-    terminal.show_evaluation(evaluation)
-    terminal.show_decisions(evaluation)
-    terminal.show_groups(evaluation)
+    summaries.show_evaluation(evaluation)
+    summaries.show_decisions(evaluation)
+    summaries.show_groups(evaluation)
 
 
 @reads_tables

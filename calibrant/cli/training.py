@@ -56,7 +56,7 @@ def train(
 
     Example: calibrant train schema.toml reports.csv --out bundle
     """
-    from calibrant.reports import pages, terminal
+    from calibrant.reports import pages, summaries, terminal
     from calibrant_models.bundle import REPORT, check_replaceable
     from calibrant_models.files import refuse_overwriting
     from calibrant_models.schema import read_schema
@@ -73,7 +73,7 @@ def train(
     with terminal.progress_bar() as progress:
         bundle, evaluation = training.train(read_schema(schema), read(table), options, progress)
     bundle.save(out, pages.evaluation_page(evaluation))
-    terminal.show_evaluation(evaluation)
+    summaries.show_evaluation(evaluation)
     terminal.say(f"Wrote bundle {bundle.id} to {out}. Its report is {out / REPORT}.")
 
 
@@ -127,7 +127,7 @@ def recalibrate(
 
     From the labels since the open alert: calibrant recalibrate bundle monitor.db --out bundle2
     """
-    from calibrant.reports import terminal
+    from calibrant.reports import summaries, terminal
     from calibrant_models.bundle import check_replaceable, load_bundle
     from calibrant_models.files import refuse_overwriting
     from calibrant_models.monitoring.recovery import STATE_SUFFIXES, recalibrate_from_state
@@ -142,7 +142,7 @@ def recalibrate(
         else:
             update = recalibrate_from_table(load_model(bundle, backend=backend), read(table), progress)
     update.bundle.save(out)
-    terminal.show_update(update)
+    summaries.show_update(update)
     terminal.say(
         f"Wrote bundle {update.bundle.id} to {out}" + ("." if update.better else ", with the old calibrators.")
     )
@@ -165,7 +165,7 @@ def learn(
 
     Example: calibrant learn bundle feedback.csv --out bundle2
     """
-    from calibrant.reports import terminal
+    from calibrant.reports import summaries, terminal
     from calibrant_models.bundle import check_replaceable
     from calibrant_models.files import refuse_overwriting
     from calibrant_models.scoring import load_model
@@ -176,7 +176,7 @@ def learn(
     with terminal.progress_bar() as progress:
         model = load_model(bundle, backend=backend)
         update = learning.learn(model, read(feedback), read(texts) if texts else None, method, seed, progress)
-    terminal.show_update(update)
+    summaries.show_update(update)
     if update.better:
         update.bundle.save(out)
         terminal.say(f"Wrote bundle {update.bundle.id} to {out}.")

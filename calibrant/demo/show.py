@@ -15,7 +15,7 @@ from calibrant.reports import terminal
 from calibrant.reports.numbers import figure
 from calibrant.service import role_command
 from calibrant_models.bundle import load_bundle
-from calibrant_models.card import CALIBRATED
+from calibrant_models.columns import CALIBRATED
 from calibrant_models.errors import UserError
 from calibrant_models.monitoring.overview import overview
 from calibrant_models.monitoring.state import State
@@ -25,8 +25,8 @@ from calibrant_models.tables.reports import ReportTable, join_text
 from calibrant_models.tables.source import TableSource
 from calibrant_stream.broker import local_broker
 from calibrant_stream.config import Config, read_config
-from calibrant_stream.publish import Keyed, label_records, narrative_records
 from calibrant_stream.supervisor import supervised
+from calibrant_stream.table_records import Keyed, label_records, narrative_records
 
 VARIABLES_SAMPLED = 5
 

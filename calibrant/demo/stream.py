@@ -15,9 +15,10 @@ from calibrant_models.errors import UserError
 from calibrant_models.monitoring.state import State
 from calibrant_stream.clients import new_consumer, running
 from calibrant_stream.config import Config
-from calibrant_stream.lifecycle import until_first
-from calibrant_stream.publish import Keyed, publish
+from calibrant_stream.publish import publish
 from calibrant_stream.supervisor import Roles
+from calibrant_stream.table_records import Keyed
+from calibrant_stream.tasks import until_first
 from calibrant_stream.topics import NEEDS, prepare_topics
 
 SAMPLES = 3

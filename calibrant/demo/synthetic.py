@@ -80,7 +80,7 @@ def _crash(rng: random.Random, winter: bool) -> dict[str, Any]:
     [collision] = rng.choices(list(IMPACTS), [3 + 3 * speeding + 3 * icy, 3, 3, 1])
     rollover = rng.random() < 0.04 + 0.3 * (collision == "single_vehicle") + 0.1 * speeding
     severity = rng.gauss(0, 1) + 0.6 * speeding + 0.8 * rollover + (collision == "head_on")
-    injury, facts = ((severity > 0.2) + (severity > 1.5), {"speeding": speeding, "icy_road": icy, "rollover": rollover})
+    injury, facts = (severity > 0.2) + (severity > 1.5), {"speeding": speeding, "icy_road": icy, "rollover": rollover}
     clues = {
         name: rng.choice(CLUES[name]) if rng.random() < (0.7 if true else 0.04) else "" for name, true in facts.items()
     }

@@ -90,11 +90,7 @@ class Bundle:
 
     def card(self, policy: Policy | None = None) -> Card:
         p, rules = self.probabilities(self.held_out.logits), {} if policy is None else policy.root
-        shares = {
-            name: np.bincount(rule.decide(p[:, self.schema.spans[name]]), minlength=len(rule.actions)) / len(p)
-            for name, rule in rules.items()
-            if rule.actions
-        }
+        shares = {name: rule.shares(p[:, self.schema.spans[name]]) for name, rule in rules.items() if rule.actions}
         reference = Reference(
             rows=len(p),
             quantiles=np.quantile(p, (np.arange(QUANTILES) + 0.5) / QUANTILES, axis=0).round(5),
@@ -178,7 +174,7 @@ def load_bundle(path: Path) -> Bundle:
         return content
 
     try:
-        schema, calibrators = (Schema.model_validate(manifest["schema"]), orjson.loads(verified("calibrators.json")))
+        schema, calibrators = Schema.model_validate(manifest["schema"]), orjson.loads(verified("calibrators.json"))
         architecture = Architecture(**orjson.loads(verified("encoder.json")))
         return Bundle(
             schema,

@@ -1,23 +1,21 @@
 """What readers of scores need to know of the bundle and policy behind them, without having either."""
 
-from collections import Counter
 from contextlib import suppress
 from functools import cached_property
 
 import pyarrow as pa
 from pydantic import ConfigDict, Field
 
-from calibrant_models.errors import UserError
-from calibrant_models.files import cache_folder, write_atomically
+from calibrant_models.cache import cache_folder
+from calibrant_models.columns import output_columns
+from calibrant_models.files import write_atomically
 from calibrant_models.policy import Policy, Rule
-from calibrant_models.schema import Schema, fold
+from calibrant_models.schema import Schema
 from calibrant_models.stored import FloatArray, Stored
-from calibrant_models.tables.kept import TIMESTAMP, KeptType
-from calibrant_models.tables.reports import Kept, field_schema
+from calibrant_models.tables.kept import KeptType
 
 FORMAT = 1
 FORMAT_KEY, CARDS_KEY = b"calibrant.format", b"calibrant.cards"
-CALIBRATED, RAW = "_calibrated_prob", "_prob"
 
 
 class Reference(Stored):
@@ -81,36 +79,3 @@ def card_key(bundle: str, policy: str | None) -> str:
 
 def parquet_metadata(cards: list[Card]) -> dict[bytes, bytes]:
     return {FORMAT_KEY: str(FORMAT).encode(), CARDS_KEY: "\n".join(c.model_dump_json() for c in cards).encode()}
-
-
-def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bool) -> pa.Schema:
-    number, text = pa.float64(), pa.string()
-    fields = [*field_schema(kept), ("bundle", text), *([] if policy is None else [("policy", text)])]
-    fields += [("scored_at", TIMESTAMP), ("status", text), ("truncated", pa.bool_())]
-    for name, variable in schema.variables.items():
-        probability = number if variable.binary else pa.struct([(each, number) for each in variable.classes])
-        own = {CALIBRATED: probability} | ({RAW: probability} if raw else {})
-        own |= {"_low": number, "_high": number} if variable.binary else {"_answer": text, "_confidence": number}
-        if variable.kind == "ordinal":
-            own["_expected"] = number
-        if policy is not None and (rule := policy.root.get(name)):
-            own |= {"_action": text} if rule.actions else {}
-            own |= {} if rule.explore is None else {"_shown": text, "_chance": number}
-        fields += [(name + suffix, kind) for suffix, kind in own.items()]
-    columns = pa.schema(fields)
-    [(commonest, times)] = Counter(map(fold, columns.names)).most_common(1)
-    if times > 1:
-        name = next(name for name in columns.names if fold(name) == commonest)
-        raise UserError(f"The output would have two columns named {name!r}. Rename the kept column or the variable.")
-    return columns
-
-
-def column_changes(old: pa.Schema, new: pa.Schema) -> str:
-    """In words; empty if there are none."""
-    before, after = ({field.name: field.type for field in columns} for columns in (old, new))
-    changes = {
-        "adds": [name for name in after if name not in before],
-        "drops": [name for name in before if name not in after],
-        "retypes": [name for name in after if name in before and before[name] != after[name]],
-    }
-    return "; ".join(f"{verb} {', '.join(names)}" for verb, names in changes.items() if names)

@@ -10,13 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
 import pyarrow as pa
 from pyarrow import feather
 
 from calibrant_models.card import parquet_metadata
-from calibrant_models.errors import UserError
-from calibrant_models.files import atomic_file
+from calibrant_models.files import atomic_file, lock_or_refuse
 from calibrant_models.progress import Progress, silent
 from calibrant_models.scoring import CLOCK, Model
 from calibrant_models.status import STATUS_NAMES
@@ -40,16 +38,12 @@ class ScoreSummary:
 def score_file(
     model: Model, source: TableSource, out: Path, *, raw: bool = False, progress: Progress = silent
 ) -> ScoreSummary:
+    check_writable(out)
     table = ReportTable(source, model.bundle.schema.columns, model.bundle.kept)
     sizes = [len(reports.texts) for reports in table]  # a bad cell stops the run now, not hours into it
     check_writable(out, sum(sizes))
     folder, stat = out.with_name(f".{out.name}.partial"), source.path.stat()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / "lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"Another run is writing {out}. Wait for it, or choose another --out.") from None
-    with lock:
+    with lock_or_refuse(folder / "lock", f"Another run is writing {out}. Wait for it, or choose another --out."):
         _forget_other_jobs(folder, repr((model.card.key, raw, source, stat.st_size, stat.st_mtime_ns, CHUNK_ROWS)))
         paths = [folder / f"{number}.arrow" for number in range(len(sizes))]
         resumed = done = sum(size for size, path in zip(sizes, paths, strict=True) if path.exists())

@@ -1,21 +1,15 @@
-"""Where files are cached, and how they are written: whole or not at all, and never over an input."""
+"""How files are written: whole or not at all, by one process, and never over an input."""
 
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-import platformdirs
+import filelock
 
 from calibrant_models.errors import UserError
-
-
-def cache_folder(name: str) -> Path:
-    folder = Path(os.environ.get("CALIBRANT_CACHE") or platformdirs.user_cache_dir("calibrant")) / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def sync(path: Path) -> None:
@@ -70,6 +64,15 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             old.rename(path)
         shutil.rmtree(scratch, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
+
+
+def lock_or_refuse(path: Path, refusal: str) -> AbstractContextManager[object]:
+    """A lock that ends with its block, or with the process."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(refusal) from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -17,6 +17,16 @@ def ruled_out(codes: Ints) -> Ints:
     return np.asarray(UNKNOWN - 1 - codes)
 
 
+def named_classes(codes: Ints) -> Ints:
+    """The class that each code names, whether as right or as ruled out."""
+    return np.where(codes >= 0, codes, ruled_out(codes))
+
+
+def indicators(codes: Ints, width: int) -> Bools:
+    """In the layout of a variable's probabilities: whether the label is each class or, if binary, yes."""
+    return np.asarray(codes[:, None] == (np.arange(width) if width > 1 else 1))
+
+
 def possible_classes(codes: Ints, classes: int) -> Bools:
     column, every = codes[:, None], np.arange(classes)
     return np.asarray(np.where(column >= 0, column == every, ruled_out(column) != every))

@@ -57,6 +57,11 @@ class Rule(Section):
             return np.asarray(both_sides(p).max(axis=1) < self.min_probability, np.int64)
         return least_cost(both_sides(p), np.array(list(self.cost_table.values())))
 
+    def shares(self, p: Floats, weights: Floats | None = None) -> Floats:
+        """Each action's share of the rows."""
+        taken = np.bincount(self.decide(p), weights, len(self.actions))
+        return np.asarray(taken / taken.sum())
+
     def show(self, p: Floats, variable: str, ids: Sequence[str]) -> tuple[Ints, Floats]:
         """The class to show, sampled for the `explore` share of ids, and the chance that it was shown."""
         share, top = self.explore or 0.0, p.argmax(axis=1)

@@ -38,6 +38,10 @@ class Text(Section):
     placeholders: tuple[str, ...] = ()
     replace: dict[Annotated[str, Field(pattern=r"\S")], str] = {}
 
+    def under(self, encoder: str, positions: int) -> Self:
+        """For that encoder, which can read no more tokens than it has positions."""
+        return self.model_copy(update={"encoder": encoder, "max_tokens": min(self.max_tokens, positions)})
+
 
 class Variable(Section):
     kind: Literal["binary", "choice", "ordinal"]

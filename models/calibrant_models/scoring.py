@@ -12,7 +12,8 @@ import pyarrow as pa
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.bundle import Bundle, load_bundle
 from calibrant_models.calibration.maps import uncalibrated
-from calibrant_models.card import CALIBRATED, RAW, Card
+from calibrant_models.card import Card
+from calibrant_models.columns import CALIBRATED, RAW
 from calibrant_models.errors import UserError
 from calibrant_models.network import Encoded, Network
 from calibrant_models.policy import Policy, read_policy

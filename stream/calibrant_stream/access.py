@@ -5,8 +5,9 @@ import asyncio
 from aiokafka import TopicPartition
 
 from calibrant_models.errors import UserError
-from calibrant_stream.clients import PASSING, committed_offset, new_consumer, new_producer, running
+from calibrant_stream.clients import PASSING, new_consumer, new_producer, running
 from calibrant_stream.config import Kafka, Role
+from calibrant_stream.offsets import committed_offset
 from calibrant_stream.topics import NEEDS, MissingTopics, explain_refusal, prepare_topics
 
 SPARE_PARTITION = 2**31 - 1  # no role uses it, so its transactional id fences no scorer

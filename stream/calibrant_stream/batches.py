@@ -11,7 +11,9 @@ from calibrant_models.scoring import Model
 from calibrant_models.status import STATUS_NAMES
 from calibrant_models.tables.cells import BadCell
 from calibrant_models.tables.json_rows import json_rows
-from calibrant_stream.records import NarrativeReader, Outgoing, dead_letter, place, stamps
+from calibrant_stream.narratives import NarrativeReader
+from calibrant_stream.records import Outgoing, dead_letter, place
+from calibrant_stream.stamps import stamps
 
 log = logging.getLogger(__name__)
 Batch = dict[TopicPartition, list[Any]]

@@ -8,6 +8,7 @@ from calibrant_models.stored import check_format
 from calibrant_stream.clients import new_consumer, new_producer, running
 from calibrant_stream.config import Kafka
 from calibrant_stream.lifecycle import StartOver
+from calibrant_stream.records import place
 from calibrant_stream.topics import Topic
 
 
@@ -40,8 +41,7 @@ class Cards:
             while await consumer.position(self._partition) < end:
                 for record in (await consumer.getmany(timeout_ms=200)).get(self._partition, []):
                     if record.value is not None:
-                        place = f"{record.topic} at offset {record.offset}"
-                        check_format(place, orjson.loads(record.value).get("format"), FORMAT)
+                        check_format(place(record), orjson.loads(record.value).get("format"), FORMAT)
                         card = Card.model_validate_json(record.value)
                         self.known.pop(card.key, None)
                         self.known[card.key] = card

@@ -6,17 +6,14 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
 
 from calibrant_models.errors import UserError
 from calibrant_stream.config import Kafka, Role
-from calibrant_stream.requests import FetchStableOffset
 
 PASSING = (errors.KafkaError, OSError)  # OSError includes time-outs
 PRODUCE_BATCH_BYTES = 512 * 1024
 CLOSE_WITHIN_S = 3
-SETTLE_WITHIN_S = 90  # past the 60 s after which the broker ends an abandoned transaction
-UNSTABLE_OFFSET = 88  # the error code
 # With heartbeats on the event loop, a slow batch is no reason to leave the group and have it redelivered.
 NO_POLL_LIMIT_MS = 2**31 - 1
 
@@ -96,25 +93,6 @@ async def attempt_to_close(closing: Awaitable[None]) -> None:
 
 async def _refuse_to_connect(*_: Any, **__: Any) -> None:
     raise ConnectionAbortedError("the client is closed")
-
-
-async def committed_offset(consumer: Any, partition: TopicPartition) -> int | None:
-    """The group's offset, once no transaction is still deciding it. None if it has none.
-
-    aiokafka's own `committed` does not wait for that, and reads a coordinator's error as "none".
-    """
-    coordinator = consumer._coordinator  # its connection, unlike the client's, does not queue behind fetches
-    async with asyncio.timeout(SETTLE_WITHIN_S):
-        while True:
-            await coordinator.ensure_coordinator_known()
-            response = (await coordinator._send_req(FetchStableOffset(coordinator.group_id, *partition))).to_object()
-            if not (code := response["error_code"]):
-                found = response["topics"][0]["partitions"][0]
-                if not (code := found["error_code"]):
-                    return int(found["offset"]) if found["offset"] >= 0 else None
-            if code not in (UNSTABLE_OFFSET, errors.CoordinatorLoadInProgressError.errno):
-                raise errors.for_code(code)(coordinator.group_id)
-            await asyncio.sleep(0.05)
 
 
 def servers(kafka: Kafka) -> list[str]:

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.json
 
 from calibrant_kernels.arrays import Floats
-from calibrant_stream.records import place, read_stamp, stamped_logits
+from calibrant_stream.records import place
+from calibrant_stream.stamps import read_stamp, stamped_logits
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from aiokafka import TopicPartition
 
-from calibrant_models.card import CALIBRATED, Card
+from calibrant_models.card import Card
+from calibrant_models.columns import CALIBRATED
 from calibrant_models.monitoring.labels import Label, LabelReader
 from calibrant_models.monitoring.monitor import Monitor, Scores
 from calibrant_models.tables.cells import BadCell

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from calibrant_stream.clients import PASSING
 from calibrant_stream.config import Config
 from calibrant_stream.operations import Operations
+from calibrant_stream.tasks import until_first
 from calibrant_stream.topics import NEEDS, Topics, explain_refusal, prepare_topics
 
 log = logging.getLogger(__name__)
@@ -53,29 +54,6 @@ async def keep_working(context: Context, work: Callable[[Topics], Awaitable[None
             log.warning("Starting over in %.1f s, with nothing lost: %s", pause_s, str(error) or repr(error))
         finally:
             operations.working = False
-
-
-async def until_first(*jobs: Awaitable[None]) -> None:
-    """Run the jobs until one ends, cancel the rest, and raise what that one raised."""
-    await _until(asyncio.FIRST_COMPLETED, jobs)
-
-
-async def until_all(*jobs: Awaitable[None]) -> None:
-    """Run the jobs to their ends. If one fails, cancel the rest and raise what it raised."""
-    if jobs:
-        await _until(asyncio.FIRST_EXCEPTION, jobs)
-
-
-async def _until(condition: str, jobs: tuple[Awaitable[None], ...]) -> None:
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=condition)
-        for task in done:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _watch_cluster(context: Context, topics: Topics) -> None:

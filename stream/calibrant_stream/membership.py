@@ -17,7 +17,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
     def __init__(self, context: Context, consumer: Any, topic: str, resume: Resume, release: Release) -> None:
         self.lock, self.epoch = asyncio.Lock(), 0
-        self._operations, self._consumer, self._resume, self._release = (context.operations, consumer, resume, release)
+        self._operations, self._consumer, self._resume, self._release = context.operations, consumer, resume, release
         self._next: dict[TopicPartition, int] = {}
         self._failure: Exception | None = None  # aiokafka only logs what a listener raises
         consumer.subscribe([topic], listener=self)

@@ -6,12 +6,12 @@ import tempfile
 import time
 from collections import deque
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 from aiokafka import TopicPartition
 
-from calibrant_models.errors import UserError
+from calibrant_models.files import lock_or_refuse
 from calibrant_models.monitoring.monitor import Monitor
 from calibrant_models.monitoring.overview import Overview, overview
 from calibrant_models.monitoring.state import State
@@ -21,8 +21,9 @@ from calibrant_stream.cards import Cards
 from calibrant_stream.clients import attempt_to_close
 from calibrant_stream.faust_batches import BatchApp
 from calibrant_stream.intake import KINDS, Intake
-from calibrant_stream.lifecycle import Context, keep_working, until_first
+from calibrant_stream.lifecycle import Context, keep_working
 from calibrant_stream.outbox import post_alerts, publish_alerts
+from calibrant_stream.tasks import until_first
 from calibrant_stream.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -51,11 +52,7 @@ class MonitorRole:
 
     async def run(self) -> None:
         path = self._settings.state
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(f"{path}.lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"Another monitor is using {path}. The monitor is one worker.") from None
+        lock = lock_or_refuse(Path(f"{path}.lock"), f"Another monitor is using {path}. The monitor is one worker.")
         with lock, closing(State(path)) as state:
             webhook = self._settings.webhook
             await until_first(

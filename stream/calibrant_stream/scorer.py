@@ -16,9 +16,11 @@ from aiokafka import TopicPartition
 from calibrant_models.scoring import CLOCK, Model
 from calibrant_stream.batches import Batch, Result, score_batch
 from calibrant_stream.cards import announce
-from calibrant_stream.clients import committed_offset, new_consumer, new_producer, running
-from calibrant_stream.lifecycle import Context, keep_working, until_all, until_first
+from calibrant_stream.clients import new_consumer, new_producer, running
+from calibrant_stream.lifecycle import Context, keep_working
 from calibrant_stream.membership import Membership
+from calibrant_stream.offsets import committed_offset
+from calibrant_stream.tasks import until_all, until_first
 from calibrant_stream.topics import Topics
 from calibrant_stream.transaction import commit
 

@@ -11,15 +11,17 @@ import pyarrow as pa
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
-from calibrant_models.card import Card, column_changes, parquet_metadata
+from calibrant_models.card import Card, parquet_metadata
+from calibrant_models.columns import column_changes
 from calibrant_models.errors import UserError
 from calibrant_models.scoring import raw_probabilities
 from calibrant_stream.cards import Cards
-from calibrant_stream.clients import committed_offset, new_consumer, running
+from calibrant_stream.clients import new_consumer, running
 from calibrant_stream.decoding import Run, runs
 from calibrant_stream.folder import Ledger, claim_columns, folder_columns
 from calibrant_stream.lifecycle import Context, keep_working
 from calibrant_stream.membership import Membership
+from calibrant_stream.offsets import committed_offset
 from calibrant_stream.records import place
 from calibrant_stream.topics import Topics
 

@@ -7,8 +7,9 @@ import pytest
 
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models import draft
-from calibrant_models.review.choice import Want, choose
+from calibrant_models.review.choice import choose
 from calibrant_models.review.sheet import AUDIT, Request, review_sheet
+from calibrant_models.review.wants import Want
 from calibrant_models.schema import Schema, Text
 from calibrant_models.tables.source import TableSource
 from calibrant_models.training.train import Options, train

@@ -9,7 +9,8 @@ from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
 from calibrant_stream.batches import Result
-from calibrant_stream.clients import committed_offset, new_consumer, new_producer, running
+from calibrant_stream.clients import new_consumer, new_producer, running
+from calibrant_stream.offsets import committed_offset
 from calibrant_stream.records import MOST_RECORD_BYTES, Outgoing
 from calibrant_stream.topics import NEEDS, prepare_topics
 from calibrant_stream.transaction import commit

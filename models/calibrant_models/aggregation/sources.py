@@ -12,10 +12,12 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calibrant_models.card import CALIBRATED, CARDS_KEY, FORMAT, FORMAT_KEY, Card, recall
+from calibrant_models.card import CARDS_KEY, FORMAT, FORMAT_KEY, Card, recall
+from calibrant_models.columns import CALIBRATED
 from calibrant_models.errors import UserError
 from calibrant_models.schema import fold
 from calibrant_models.stored import check_format
+from calibrant_models.tables.formats.parquet import parquet_schema
 from calibrant_models.tables.kept import ARROW_TYPES, PARSERS, KeptType, infer_type
 from calibrant_models.tables.reader import Table
 from calibrant_models.tables.source import TableSource
@@ -102,10 +104,7 @@ def _parquet_files(path: Path) -> list[Path]:
 def _embedded_cards(files: list[Path]) -> Iterator[Card]:
     lines, first = set(), None
     for file in files:
-        try:
-            schema = pq.read_schema(file)
-        except pa.ArrowException as error:
-            raise UserError(f"{file} is not a whole Parquet file: {error}") from None
+        schema = parquet_schema(file)
         first = first or schema
         if set(schema.names) != set(first.names):
             raise UserError(f"{file} and {files[0]} have different columns. Aggregate them apart.")

@@ -13,7 +13,7 @@ from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration.checks import check_labels, check_probabilities, check_scores, check_weights
 from calibrant_models.calibration.reliability import Reliability, Strategy, reliability, top_label
 from calibrant_models.errors import UserError
-from calibrant_models.outcomes import label_losses
+from calibrant_models.outcomes import indicators, label_losses
 
 
 def ece(
@@ -53,14 +53,14 @@ def ece_noise_floor(
 def classwise_ece(p: ArrayLike, y: ArrayLike, bins: int = 15, *, sample_weight: ArrayLike | None = None) -> float:
     """The mean over classes of each one's ECE against the rest."""
     q, labels, w = _checked(p, y, sample_weight)
-    hits = _one_hot(q, labels)
+    hits = indicators(labels, q.shape[1]).astype(np.float64)
     return float(np.mean([reliability(q[:, k], hits[:, k], w, bins).ece for k in range(q.shape[1])]))
 
 
 def brier(p: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
     """Mean squared error, summed over the classes if multiclass."""
     q, labels, w = _checked(p, y, sample_weight)
-    return float(np.average(((q - _one_hot(q, labels)) ** 2).sum(axis=1), weights=w))
+    return float(np.average(((q - indicators(labels, q.shape[1])) ** 2).sum(axis=1), weights=w))
 
 
 def log_loss(p: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
@@ -99,7 +99,3 @@ def _checked(p: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None) -> tup
 def _binned(p: ArrayLike, y: ArrayLike, bins: int, strategy: Strategy, weights: ArrayLike | None) -> Reliability:
     q, labels, w = _checked(p, y, weights)
     return reliability(*top_label(q, labels), w, bins, strategy)
-
-
-def _one_hot(p: Floats, y: Ints) -> Floats:
-    return np.asarray(y[:, None] == (np.arange(p.shape[1]) if p.shape[1] > 1 else 1), np.float64)

@@ -32,7 +32,7 @@ def fit_calibration(
 ) -> Calibration:
     """Fit on the rows that have a label and a weight, of which there must be at least one."""
     used = (codes != UNKNOWN) & (weights > 0)
-    z, codes, w = (np.ascontiguousarray(logits[used], np.float64), codes[used], weights[used].astype(np.float64))
+    z, codes, w = np.ascontiguousarray(logits[used], np.float64), codes[used], weights[used].astype(np.float64)
     w = w / w.max()
     w *= effective_rows(w) / w.sum()
     binary = z.shape[1] == 1

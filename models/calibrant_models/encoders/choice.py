@@ -8,7 +8,8 @@ from typing import Literal
 
 from calibrant_models.encoders.backend import Backend, BackendUnavailable
 from calibrant_models.encoders.weights import EncoderWeights
-from calibrant_models.errors import UserError, require_extra
+from calibrant_models.errors import UserError
+from calibrant_models.extras import require_extra
 
 log = logging.getLogger(__name__)
 BackendName = Literal["auto", "tensorrt", "torch-cuda", "openvino", "openvino-fp32", "torch-cpu", "torch"]

@@ -7,10 +7,11 @@ from typing import Any
 
 import filelock
 
+from calibrant_models.cache import cache_folder
 from calibrant_models.encoders.backend import BackendUnavailable
 from calibrant_models.encoders.graph import GRAPH_VERSION, build_graph
 from calibrant_models.encoders.weights import EncoderWeights
-from calibrant_models.files import cache_folder, write_atomically
+from calibrant_models.files import write_atomically
 
 log = logging.getLogger(__name__)
 TOKEN_BUDGET = 32_768

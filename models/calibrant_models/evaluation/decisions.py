@@ -51,7 +51,7 @@ class Cuts:
 
 def costs(rule: Rule, p: Floats, y: Ints, w: Floats) -> Costs:
     actions, share, full = rule.decide(p), w / w.sum(), both_sides(p)
-    shares = dict(zip(rule.actions, np.bincount(actions, share, len(rule.actions)).tolist(), strict=True))
+    shares = dict(zip(rule.actions, rule.shares(p, w).tolist(), strict=True))
     if not rule.cost_table:
         accepted = share * (actions == rule.actions.index("accept"))
         accuracy = float(np.average(full.argmax(axis=1) == y, weights=accepted)) if accepted.any() else None

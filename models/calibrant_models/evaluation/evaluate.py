@@ -136,7 +136,7 @@ def evaluate(bundle: Bundle, sample: Sample, questions: Questions, notes: list[s
 
 
 def _variable(bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, questions: Questions) -> VariableFigures:
-    variable, calibration, rule = (bundle.schema.variables[name], bundle.calibrations[name], questions.rules.get(name))
+    variable, calibration, rule = bundle.schema.variables[name], bundle.calibrations[name], questions.rules.get(name)
     z, w = sample.logits[rows, bundle.schema.spans[name]].astype(np.float64), sample.weights[rows]
     p = calibration.apply(z)
     notes = [*calibration.notes, *doubtful_labels([sample.ids[row] for row in rows], p, y, variable.outcomes)]

@@ -49,7 +49,7 @@ class Monitor:
             if times[row] > newest.get(id_, -1):
                 newest[id_], latest[id_] = times[row], row
         ok, now = (~np.isnan(scores.p[:, 0])).tolist(), time.time()
-        p, logits = (_blobs(scores.p.astype(np.float64)), _blobs(scores.logits.astype(np.float32)))
+        p, logits = _blobs(scores.p.astype(np.float64)), _blobs(scores.logits.astype(np.float32))
         # A report that lacks its sampling weight is taken as one of the commonplace, heavily weighted ones.
         weights = np.nan_to_num(scores.weights, nan=card.reference.large_weight).tolist()
         state.db.executemany(

@@ -88,7 +88,7 @@ def _distribution(
 
 def _actions(card: Card, name: str, p: Floats, settings: MonitorSettings) -> Shift:
     rule, usual = card.rules[name], card.reference.action_shares[name]
-    shares = np.bincount(rule.decide(p), minlength=len(usual)) / len(p)
+    shares = rule.shares(p)
     at = int(abs(shares - usual).round(9).argmax())
     now, then = float(shares[at]), float(usual[at])
     story = (

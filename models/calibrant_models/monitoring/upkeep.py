@@ -29,7 +29,7 @@ def record_history(state: State, settings: MonitorSettings) -> None:
 
 def forget(state: State, settings: MonitorSettings, now: float) -> None:
     """Reports go with their labels. Labels that never met a score go on the same terms, and are counted."""
-    cutoff, end = (now - settings.retention_days * DAY_S, (state.one("SELECT max(rowid) FROM reports") or 0) + 1)
+    cutoff, end = now - settings.retention_days * DAY_S, (state.one("SELECT max(rowid) FROM reports") or 0) + 1
     recent = state.one("SELECT rowid FROM reports WHERE received >= ? ORDER BY rowid LIMIT 1", cutoff) or end
     first_kept = max(recent, end - settings.max_reports)
     state.db.execute(

@@ -1,35 +1,11 @@
 """Which reports to label: for each variable in turn, one that is informative and unlike those already taken."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
+from calibrant_models.review.wants import Want
 
-RARE = 0.1  # a class with less than this share of the reports
 SHORTLIST = 4  # candidates for each report that a want will get
-
-
-@dataclass(frozen=True)
-class Want:
-    """A reason to label reports, and how well each report serves it."""
-
-    reason: str
-    merit: Floats
-
-
-def wants_from_scores(name: str, p: Floats) -> list[Want]:
-    """The reports of which the model is least sure and, for rare classes, those likely to be examples."""
-    if p.shape[1] == 1:
-        # A rare variable's informative reports are its likeliest ones, which may all be below 0.5.
-        reason = f"may be rare {name}" if p.mean() < RARE else f"uncertain {name}"
-        return [Want(reason, -abs(p[:, 0] - 0.5))]
-    top_two = np.partition(p, -2, axis=1)[:, -2:]
-    wants = [Want(f"uncertain {name}", top_two[:, 0] - top_two[:, 1])]
-    if len(rare := np.flatnonzero(p.mean(axis=0) < RARE / 2)):
-        lift = p[:, rare] * (1 - p[:, rare]) / np.sqrt(p[:, rare].mean(axis=0))
-        wants.append(Want(f"may be a rare class of {name}", lift.max(axis=1)))
-    return wants
 
 
 def choose(wants: list[Want], embeddings: Floats, candidates: Ints, budget: int) -> dict[int, str]:

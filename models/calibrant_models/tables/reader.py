@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from calibrant_models.errors import UserError
 from calibrant_models.schema import fold
 from calibrant_models.tables.cells import Ambiguous, BadCell, decimal_marks
-from calibrant_models.tables.formats import Delimited, open_format
+from calibrant_models.tables.formats import open_format
+from calibrant_models.tables.formats.delimited import Delimited
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.times import date_orders, parse_time
 

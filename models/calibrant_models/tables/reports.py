@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from calibrant_models.errors import UserError
 from calibrant_models.schema import Columns
 from calibrant_models.tables.cells import parse_id, parse_text
 from calibrant_models.tables.kept import ARROW_TYPES, PARSERS, TIMESTAMP, KeptType, infer_type
@@ -85,6 +86,10 @@ class ReportTable:
     @property
     def columns(self) -> list[str]:
         return [*self.id_columns, *self.text_columns, *self._fields.values()]
+
+    def require_ids(self) -> None:
+        if not self.id_columns:
+            raise UserError(f"{self.table.source.path} has no ids to join on. Name their column with --id-column.")
 
     def __iter__(self) -> Iterator[Reports]:
         return map(self.reports, self.table.chunks(self.columns))

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from calibrant_kernels.arrays import Ints
-from calibrant_models.card import output_columns
+from calibrant_models.columns import output_columns
 from calibrant_models.encoders.text import MOST_FOREIGN_SHARE, TextReader, Tokens, foreign_share
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import conflict_notes, text_notes

@@ -67,7 +67,7 @@ def learn(
     # An answer that is judged again is a correction, not more evidence.
     latest = {key: row for row, key in enumerate(zip(feedback.variables, ids, feedback.answers, strict=True))}
 
-    weight, bias, reference = (bundle.head.weight.copy(), bundle.head.bias.copy(), bundle.held_out.logits.copy())
+    weight, bias, reference = bundle.head.weight.copy(), bundle.head.bias.copy(), bundle.held_out.logits.copy()
     calibrations, comparisons = dict(bundle.calibrations), {}
     for name, variable in schema.variables.items():
         rows = np.array([row for key, row in latest.items() if key[0] == name and encoded.ok[row]], np.int64)
@@ -84,7 +84,7 @@ def learn(
         head, calibration, logits = update_head(variable, prior, answers, ~test, rlcd if by_rlcd else log_loss)
         test &= answers.weights > 0
         old = calibrations[name].apply(encoded.logits[rows[test], span])
-        new, y, w = (calibration.apply(head.logits(answers.embeddings[test])), codes[test], answers.weights[test])
+        new, y, w = calibration.apply(head.logits(answers.embeddings[test])), codes[test], answers.weights[test]
         better = clearly_worse(label_losses(old, y), label_losses(new, y), w, 1)
         comparisons[name] = compare(old, new, y, w, better)
         if better:
@@ -106,13 +106,12 @@ def update_head(
     problem = Problem(Features.of(answers.embeddings), prior, answers.codes, answers.importance, objective)
     folds = [(rows & (fold != each), rows & (fold == each)) for each in range(FOLDS)]
     head, logits = fit_linear(problem, prior.logits(answers.embeddings), folds, rows)
-    return (head, calibrate_variable(variable, logits[rows], answers.codes[rows], answers.weights[rows]), logits[rows])
+    return head, calibrate_variable(variable, logits[rows], answers.codes[rows], answers.weights[rows]), logits[rows]
 
 
 def _join(feedback: ReportTable, chunk: Chunk, reports: Reports, source: ReportTable) -> list[str | None]:
-    for table in (feedback, source):
-        if not table.id_columns:
-            raise UserError(f"{table.table.source.path} has no ids to join on. Name their column with --id-column.")
+    feedback.require_ids()
+    source.require_ids()
     ids = reports.ids
     wanted = set(ids)
     found = {id_: text for each in source for id_, text in zip(each.ids, each.texts, strict=True) if id_ in wanted}

@@ -5,12 +5,11 @@ For right/wrong feedback, a right answer is coded as its class and a wrong one a
 
 from collections.abc import Callable
 
-import numpy as np
 from scipy.special import softmax
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_kernels.likelihood import partial_log_loss
-from calibrant_models.outcomes import all_logits, possible_classes, ruled_out
+from calibrant_models.outcomes import all_logits, indicators, named_classes, possible_classes
 
 Objective = Callable[[Floats, Ints], tuple[Floats, Floats]]
 
@@ -33,19 +32,14 @@ def rlcd(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
 
     (p_a/μ_a)·(c − p_a)·∇log p_a is minus the gradient of (c − p_a)²/2μ_a, so that is the loss.
     """
-    chance, gradient = _answer_probability(z, codes)
+    chance, gradient = answer_probability(z, codes)
     reward = (codes >= 0) - chance
     return reward**2 / 2, -reward[:, None] * gradient
 
 
-def plain_reward(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
-    """The policy gradient with reward c, which drives the top probability to 1. A baseline for comparison."""
-    chance, gradient = _answer_probability(z, codes)
-    return 1 - (codes >= 0) * chance, np.where(codes[:, None] >= 0, -gradient, 0)
-
-
-def _answer_probability(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+def answer_probability(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """p_a, the probability of the answer that was judged, and its gradient."""
     p = softmax(all_logits(z), axis=1)
-    answered = np.where(codes >= 0, codes, ruled_out(codes))[:, None] == np.arange(p.shape[1])
+    answered = indicators(named_classes(codes), p.shape[1])
     chance = p[answered]
     return chance, (chance[:, None] * (answered - p))[:, -z.shape[1] :]

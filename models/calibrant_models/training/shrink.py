@@ -17,7 +17,7 @@ def shrink(weights: EncoderWeights, layers: int, units: int) -> EncoderWeights:
         if not name.startswith("encoder.") or int(name.split(".")[2]) < layers
     }
     for layer in range(layers):
-        into, out_of = (f"encoder.layer.{layer}.intermediate.dense", f"encoder.layer.{layer}.output.dense.weight")
+        into, out_of = f"encoder.layer.{layer}.intermediate.dense", f"encoder.layer.{layer}.output.dense.weight"
         size = np.linalg.norm(tensors[f"{into}.weight"], axis=1) * np.linalg.norm(tensors[out_of], axis=0)
         kept = np.sort(np.argsort(-size)[:units])
         tensors[f"{into}.weight"] = tensors[f"{into}.weight"][kept]

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.outcomes import indicators
 from calibrant_models.schema import Schema
 
 Loss = Literal["log", "brier"]
@@ -23,8 +24,7 @@ class Targets:
         values = np.zeros((len(labels), schema.width), np.float32)
         known = np.zeros(values.shape, bool)
         for codes, span in zip(labels.T, schema.spans.values(), strict=True):
-            width = span.stop - span.start
-            values[:, span] = codes[:, None] == (np.arange(width) if width > 1 else 1)
+            values[:, span] = indicators(codes, span.stop - span.start)
             known[:, span] = codes[:, None] >= 0
         return cls(values, known)
 

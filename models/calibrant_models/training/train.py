@@ -12,8 +12,8 @@ from calibrant_models.encoders.choice import open_backend
 from calibrant_models.encoders.head import Head
 from calibrant_models.encoders.text import TextReader
 from calibrant_models.encoders.weights import EncoderWeights, load_pretrained
-from calibrant_models.errors import require_extra
 from calibrant_models.evaluation.evaluate import Evaluation, Questions, Sample, evaluate
+from calibrant_models.extras import require_extra
 from calibrant_models.network import TEXTS_A_STEP
 from calibrant_models.probes import make_probes, settle_precision
 from calibrant_models.progress import Progress, silent
@@ -47,8 +47,7 @@ def train(
         require_extra("train", "Fine-tuning (any training without --frozen)")
     name = options.encoder or schema.text.encoder
     encoder = load_pretrained(name)
-    window = min(schema.text.max_tokens, encoder.architecture.max_position_embeddings)
-    schema = schema.model_copy(update={"text": schema.text.model_copy(update={"encoder": name, "max_tokens": window})})
+    schema = schema.model_copy(update={"text": schema.text.under(name, encoder.architecture.max_position_embeddings)})
     reader = TextReader(encoder.tokenizer_json, schema.text)
     dataset = read_dataset(schema, source, reader, options.seed, options.by_time)
     data, parts = dataset.data, dataset.parts

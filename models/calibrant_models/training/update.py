@@ -7,7 +7,7 @@ import numpy as np
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration.reliability import reliability, top_label
-from calibrant_models.outcomes import both_sides, label_losses, ruled_out
+from calibrant_models.outcomes import both_sides, label_losses, named_classes
 
 
 @dataclass(frozen=True)
@@ -47,5 +47,4 @@ def _ece(p: Floats, codes: Ints, w: Floats) -> float:
     """Of the top label; or, for feedback, of the answer that was judged."""
     if (codes >= 0).all():
         return reliability(*top_label(p, codes), w).ece
-    answers = np.where(codes >= 0, codes, ruled_out(codes))
-    return reliability(both_sides(p)[np.arange(len(p)), answers], (codes >= 0).astype(np.float64), w).ece
+    return reliability(both_sides(p)[np.arange(len(p)), named_classes(codes)], (codes >= 0).astype(np.float64), w).ece

@@ -4,7 +4,8 @@ from scipy.optimize import approx_fprime
 from scipy.special import softmax
 
 from calibrant_models.outcomes import ruled_out
-from calibrant_models.training.objectives import brier_loss, log_loss, plain_reward, rlcd
+from calibrant_models.training.objectives import brier_loss, log_loss, rlcd
+from tests.plain_reward import plain_reward
 
 
 def expected_ascent(objective, z, q, mu):

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models import errors
+from calibrant_models import extras
 from calibrant_models.errors import UserError
 from calibrant_models.network import Network
 from calibrant_models.schema import MULTILINGUAL_ENCODER, Columns, Schema
@@ -111,6 +111,6 @@ def test_a_table_that_cannot_be_learned_is_refused(fit, change, options, named):
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(fit, monkeypatch):
-    monkeypatch.setitem(errors.EXTRA_MODULES, "train", ("not_installed",))
-    with pytest.raises(UserError, match=r'pip install "\.\[train\]"'):
+    monkeypatch.setitem(extras.EXTRA_MODULES, "train", ("not_installed",))
+    with pytest.raises(UserError, match=r"pip install .*'torch>=[\d.]+' 'transformers>=[\d.]+'$"):
         fit(reports(200), mode="full")

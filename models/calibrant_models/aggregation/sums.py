@@ -1,0 +1,69 @@
+"""Each group's sums over the latest scoring of each report, in SQL."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+
+from calibrant_models.aggregation.estimates import Sums
+from calibrant_models.aggregation.sources import Scored
+from calibrant_models.errors import UserError
+from calibrant_models.tables.source import TableSource
+
+MOST_GROUPS = 20_000
+Key = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One group's reports from one bundle."""
+
+    bundle: str
+    reports: int
+    unscored: int
+    sums: list[Sums]  # one for each quantity
+
+
+def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> list[str]:
+    """Define `latest`: each id's last scoring. Only the ids that repeat are ever sorted."""
+    last = len(scored.quantities)
+    valid = " AND ".join(f"p{at} > 0 AND p{at} < 1" for at in range(last))
+    for id_, w in fetch_rows(
+        db, f"SELECT id, w FROM scored WHERE ok AND NOT coalesce({valid} AND w >= 0, false) LIMIT 1"
+    ):
+        problem = f"no weight in {scored.weight!r}" if w is None else "a probability that is missing or not in (0, 1)"
+        raise UserError(f"{source.path}: the report {id_!r} has {problem}. Score it again from a complete table.")
+    db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
+    db.execute(
+        """CREATE VIEW latest AS
+        SELECT * FROM scored ANTI JOIN repeated USING (id)
+        UNION ALL
+        SELECT * FROM scored SEMI JOIN repeated USING (id)
+        QUALIFY row_number() OVER (PARTITION BY id ORDER BY scored_at DESC) = 1"""
+    )
+    [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
+    return [f"{extra:,} earlier scorings of reports that were scored again are left out."] if extra else []
+
+
+def sum_groups(db: duckdb.DuckDBPyConnection, keys: list[str], quantities: int) -> dict[Key, list[Part]]:
+    terms = ("w * {p}", "w * w * {p} * (1 - {p})", "w * {p} * (1 - {p})", "w * {p} * (1 - {p}) * ln({p} / (1 - {p}))")
+    sums = [f"sum({term.format(p=f'p{at}')})" for at in range(quantities) for term in terms]
+    grouping = ", ".join([*keys, "bundle"])
+    query = (
+        f"SELECT {grouping}, count(*) FILTER (ok), count(*) FILTER (NOT ok), sum(w) FILTER (ok), {', '.join(sums)} "
+        f"FROM latest GROUP BY {grouping} ORDER BY {', '.join([*keys, 'min(scored_at)'])}"
+    )
+    if db.sql(f"SELECT approx_count_distinct(hash({grouping})) > {MOST_GROUPS} FROM scored").fetchall()[0][0]:
+        raise UserError(f"--by makes more than {MOST_GROUPS:,} groups. Group by fewer or coarser columns.")
+    groups = defaultdict(list)
+    for row in fetch_rows(db, query):
+        bundle, reports, unscored, w, *rest = row[len(keys) :]
+        each = [Sums(w, *rest[at : at + len(terms)]) for at in range(0, len(rest), len(terms))]
+        groups[row[: len(keys)]].append(Part(bundle, reports, unscored, each))
+    return groups
+
+
+def fetch_rows(db: duckdb.DuckDBPyConnection, query: str) -> list[Key]:
+    """Through Arrow, which gives times their zone without a further library."""
+    return list(zip(*(column.to_pylist() for column in db.sql(query).to_arrow_table().columns), strict=True))

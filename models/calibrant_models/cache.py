@@ -1,0 +1,12 @@
+"""The user's cache: Kafka's jars, TensorRT engines and bundles' cards."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("CALIBRANT_CACHE") or platformdirs.user_cache_dir("calibrant")) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,68 @@
+"""What delimited files and workbooks share: finding the header, and passing over empty rows."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from calibrant_models.errors import UserError
+from calibrant_models.schema import fold
+from calibrant_models.tables.formats.rows import Row
+from calibrant_models.tables.spreadsheet import unescape
+
+HEADER_WITHIN = 50  # rows
+
+
+class Grid(ABC):
+    """Rows of cells under a header that may have a title above it."""
+
+    _path: Path
+    _ragged_remedy = "Give that column a name, or clear the cell."
+
+    @abstractmethod
+    def _all_rows(self) -> Iterator[Row]: ...
+
+    def _take_header(self, header: Row | None) -> None:
+        if header is None:
+            raise UserError(f"{self._path} is empty. It needs a header row and some reports.")
+        self._header_row, self._header = header
+        self.names = [unescape(str(cell).strip()) for cell in self._header]
+        while not self.names[-1]:
+            self.names.pop()
+
+    def rows(self, columns: Sequence[int]) -> Iterator[Row]:
+        width = len(self.names)
+        for number, cells in self._all_rows():
+            if number <= self._header_row or cells == self._header or not any(map(_filled, cells)):
+                continue
+            if len(cells) < width or any(map(_filled, cells[width:])):
+                raise UserError(
+                    f"{self._path}, row {number}: {len(cells)} cells under {width} column names. " + self._ragged_remedy
+                )
+            yield number, [self._cell(cells[at]) for at in columns]
+
+    @abstractmethod
+    def _cell(self, cell: Any) -> Any: ...
+
+
+def find_header(rows: list[Row], expected: Sequence[str]) -> tuple[tuple[int, int, int], Row | None]:
+    """How well the rows read as a table, and the first that has expected names or fills the table's width."""
+    rows = [row for row in rows if any(map(_filled, row[1]))]
+    if not rows:
+        return (0, 0, 0), None
+    wanted = set(map(fold, expected))
+    named = [len(wanted & {fold(str(cell)) for cell in cells}) for _, cells in rows]
+    filled = [sum(map(_filled, cells)) for _, cells in rows]
+    if max(named):
+        at = named.index(max(named))
+    else:
+        usual = sorted(filled)[len(filled) // 2]
+        at = next(at for at, count in enumerate(filled) if count >= usual)
+    width = len(rows[at][1])
+    agreeing = Counter(len(cells) for _, cells in rows[at:])[width]
+    return (max(named), agreeing if width > 1 or max(named) else 0, filled[at]), rows[at]
+
+
+def _filled(cell: Any) -> bool:
+    return bool(cell.strip()) if isinstance(cell, str) else cell is not None
