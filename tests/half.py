@@ -21,10 +21,10 @@ class Erf(OpRun):
 
 
 class HalfOnCpu:
-    name, precision, token_budget, max_rows = "the graph", "FP16", 1024, 64
+    name, precision, token_budget, max_rows, width_step = "the graph", "FP16", 1024, 64, 8
 
     def __init__(self, weights):
-        self.hidden_size = weights.architecture.hidden_size
+        self.architecture = weights.architecture
         self._graph = ReferenceEvaluator(build_graph(weights, half=True), new_ops=[MatMul, Erf])
 
     def run(self, batches):

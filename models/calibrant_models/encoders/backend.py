@@ -6,7 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.encoders.batching import by_length, pad
+from calibrant_models.encoders.batching import by_length, pad, rounded_up
+from calibrant_models.encoders.weights import Architecture
 from calibrant_models.errors import UserError
 
 
@@ -17,8 +18,9 @@ class BackendUnavailable(UserError):
 class Backend(Protocol):
     name: str
     precision: str
-    hidden_size: int
+    architecture: Architecture
     token_budget: int
+    width_step: int
     max_rows: int
 
     def run(self, batches: Sequence[tuple[Ints, Ints]]) -> list[Floats]:
@@ -29,10 +31,13 @@ class Backend(Protocol):
 def embed(backend: Backend, ids: Sequence[Ints]) -> Floats:
     """One embedding a row, in the order given; zeros for rows without tokens."""
     lengths = np.array([len(row) for row in ids], np.int64)
-    present = np.flatnonzero(lengths)
-    groups = [present[rows] for rows in by_length(lengths[present], backend.token_budget, backend.max_rows)]
-    embeddings = np.zeros((len(ids), backend.hidden_size), np.float32)
-    results = backend.run([pad([ids[row] for row in rows]) for rows in groups])
+    present, widths = (
+        np.flatnonzero(lengths),
+        rounded_up(lengths, backend.width_step, backend.architecture.max_position_embeddings),
+    )
+    groups = [present[rows] for rows in by_length(widths[present], backend.token_budget, backend.max_rows)]
+    embeddings = np.zeros((len(ids), backend.architecture.hidden_size), np.float32)
+    results = backend.run([pad([ids[row] for row in rows], widths[rows[0]]) for rows in groups])
     for rows, result in zip(groups, results, strict=True):
         embeddings[rows] = result
     if not np.isfinite(embeddings).all():

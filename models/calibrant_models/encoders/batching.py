@@ -25,6 +25,11 @@ def by_length(lengths: Ints, token_budget: int, max_rows: int) -> list[Ints]:
     return batches
 
 
+def rounded_up(lengths: Ints, step: int, positions: int) -> Ints:
+    """Widths in few sizes, because libraries compile and keep code for each shape that they meet."""
+    return np.minimum(-(-lengths // step) * step, positions)
+
+
 def pad(rows: Sequence[Ints], least_width: int = 0) -> tuple[Ints, Ints]:
     """Token ids and their mask, as int32 matrices."""
     lengths = np.array([len(row) for row in rows])

@@ -25,13 +25,14 @@ def has_bf16() -> bool:
 class OpenVinoBackend:
     """One single-threaded stream a core: no core waits for another inside a batch."""
 
-    token_budget = 768  # the activations of a batch stay in the core's own cache
+    token_budget = 384  # the activations of a batch stay in the core's own cache
+    width_step = 16  # a vector register's floats
     max_rows = 64
 
     def __init__(self, weights: EncoderWeights, *, fp32: bool = False) -> None:
         self.precision = "bf16" if has_bf16() and not fp32 else "fp32"
         self.name = f"openvino ({self.precision})"
-        self.hidden_size = weights.architecture.hidden_size
+        self.architecture = weights.architecture
         cores = joblib.cpu_count()  # respects affinity and container quotas
         core = openvino.Core()
         self._model = core.compile_model(

@@ -23,6 +23,7 @@ class TensorRtBackend:
     precision = "FP16"
     token_budget = TOKEN_BUDGET
     max_rows = MAX_ROWS
+    width_step = 8  # tensor cores take FP16 in eights
 
     def __init__(self, weights: EncoderWeights) -> None:
         try:
@@ -32,7 +33,7 @@ class TensorRtBackend:
         except (ImportError, RuntimeError) as error:
             raise BackendUnavailable(str(error)) from None
         card = bytes(device.name).partition(b"\0")[0].decode()
-        self.name, self.hidden_size = f"tensorrt (FP16, {card})", weights.architecture.hidden_size
+        self.name, self.architecture = f"tensorrt (FP16, {card})", weights.architecture
         # The logger and the runtime must outlive the engine.
         self._logger = trt.Logger(trt.Logger.WARNING)
         self._runtime = trt.Runtime(self._logger)

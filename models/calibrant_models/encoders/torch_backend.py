@@ -32,13 +32,14 @@ def pooled(bert: Any, ids: Ints, mask: Ints) -> torch.Tensor:
 
 class TorchBackend:
     max_rows = 1024
+    width_step = 8
 
     def __init__(self, weights: EncoderWeights, *, cuda: bool) -> None:
         if cuda and not torch.cuda.is_available():
             raise BackendUnavailable("torch finds no CUDA device")
         self.precision = "FP16" if cuda else "fp32"
         self.name = f"torch ({self.precision}, {torch.cuda.get_device_name() if cuda else 'CPU'})"
-        self.hidden_size = weights.architecture.hidden_size
+        self.architecture = weights.architecture
         self.token_budget = 32_768 if cuda else 1024
         self._bert = bert_from(weights).to("cuda", torch.float16) if cuda else bert_from(weights)
         self._lock = threading.Lock()

@@ -38,7 +38,7 @@ def read_pool(
     patterns = [_keyword_pattern(variable.keywords) for variable in schema.variables.values()]
     total, done = sum(len(reports.texts) for reports in table), 0
     pool = Pool(
-        np.zeros((total, encoder.hidden_size), np.float16),
+        np.zeros((total, encoder.architecture.hidden_size), np.float16),
         np.zeros((total, schema.width), np.float32),
         np.zeros((total, len(patterns)), bool),
         np.zeros(total, bool),

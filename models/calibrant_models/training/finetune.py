@@ -10,10 +10,10 @@ import torch
 from torch.nn import functional
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.encoders.batching import pad
+from calibrant_models.encoders.batching import pad, rounded_up
 from calibrant_models.encoders.head import Head
 from calibrant_models.encoders.openvino_backend import has_bf16
-from calibrant_models.encoders.torch_backend import bert_from, pooled
+from calibrant_models.encoders.torch_backend import TorchBackend, bert_from, pooled
 from calibrant_models.encoders.weights import EncoderWeights
 from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
@@ -21,7 +21,6 @@ from calibrant_models.training.targets import Loss, Targets
 
 BATCH_ROWS = 16
 BATCHES_A_BUCKET = 32
-WIDTH_STEP = 8  # torch keeps compiled code and memory for each shape that it meets
 HEAD_LEARNING_RATE = 3e-3
 IMITATION = 4.0  # the weight of the squared distance from a teacher's embedding
 LEAST_STEPS = 600  # small tables get more epochs, up to MOST_EPOCHS
@@ -106,6 +105,7 @@ class _Network(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.tensor(head.weight))
         self.bias = torch.nn.Parameter(torch.tensor(head.bias))
         self._spans, self._loss = list(schema.spans.values()), loss
+        self._positions = weights.architecture.max_position_embeddings
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         self._bf16 = torch.cuda.is_bf16_supported() if self._device == "cuda" else has_bf16()
         self.to(self._device)
@@ -113,9 +113,9 @@ class _Network(torch.nn.Module):
     def loss(self, examples: Examples, rows: Ints) -> torch.Tensor:
         """Summed over the rows and their known labels."""
         ids = [examples.ids[row] for row in rows]
-        width = WIDTH_STEP * math.ceil(max(map(len, ids)) / WIDTH_STEP)
+        widths = rounded_up(np.array(list(map(len, ids))), TorchBackend.width_step, self._positions)
         with torch.autocast(self._device, torch.bfloat16, enabled=self._bf16):
-            embeddings = pooled(self.bert, *pad(ids, min(width, self.bert.config.max_position_embeddings)))
+            embeddings = pooled(self.bert, *pad(ids, widths.max()))
         logits, targets = embeddings @ self.weight + self.bias, examples.targets[rows]
         values, known = (torch.from_numpy(part).to(self._device) for part in (targets.values, targets.known))
         losses = torch.cat([self._losses(logits[:, span], values[:, span]) for span in self._spans], dim=1)

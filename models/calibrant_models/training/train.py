@@ -84,7 +84,7 @@ def train(
 def _embed(encoder: EncoderWeights, dataset: Dataset, rows: Ints, progress: Progress) -> Floats:
     """With the backend that will serve, so that the calibrators see the logits that they will be given."""
     backend = open_backend("auto", encoder)
-    embeddings = np.zeros((len(dataset.tokens.ids), backend.hidden_size), np.float32)
+    embeddings = np.zeros((len(dataset.tokens.ids), backend.architecture.hidden_size), np.float32)
     for start in range(0, len(rows), TEXTS_A_STEP):
         step = rows[start : start + TEXTS_A_STEP]
         embeddings[step] = embed(backend, [dataset.tokens.ids[row] for row in step])
