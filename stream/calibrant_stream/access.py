@@ -5,7 +5,7 @@ import asyncio
 from aiokafka import TopicPartition
 
 from calibrant_models.errors import UserError
-from calibrant_stream.clients import PASSING, new_consumer, new_producer, running
+from calibrant_stream.clients import PASSING, fence, new_consumer, running
 from calibrant_stream.config import Kafka, Role
 from calibrant_stream.offsets import committed_offset
 from calibrant_stream.topics import NEEDS, MissingTopics, explain_refusal, prepare_topics
@@ -27,8 +27,7 @@ async def check_access(kafka: Kafka, role: Role) -> str:
         async with asyncio.timeout(CHECK_WITHIN_S):
             await check_group(kafka, role)
             if role == "scorer":
-                async with running(new_producer(kafka, kafka.transactional_id(SPARE_PARTITION))):
-                    pass
+                await fence(kafka, kafka.transactional_id(SPARE_PARTITION))
     except PASSING as error:
         raise explain_refusal(error, kafka, role) or UserError(f"Kafka failed with {error!r}.") from None
     return found

@@ -61,6 +61,8 @@ class Broker:
             "controller.quorum.voters": f"1@127.0.0.1:{self.controller_port}",
             "controller.listener.names": "CONTROLLER",
             "listeners": f"PLAINTEXT://{self.bootstrap},CONTROLLER://127.0.0.1:{self.controller_port}",
+            "num.network.threads": "1",  # more would only take turns on the cores that the encoder needs
+            "num.io.threads": "2",
             "log.dirs": "logs",
             "auto.create.topics.enable": "false",
             "offsets.topic.replication.factor": "1",

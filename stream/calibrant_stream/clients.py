@@ -83,6 +83,12 @@ async def running(client: Any) -> AsyncIterator[Any]:
             await attempt_to_close(connections.close())
 
 
+async def fence(kafka: Kafka, transactional_id: str) -> None:
+    """Shut out whoever uses the id, and settle their transaction."""
+    async with running(new_producer(kafka, transactional_id)):
+        pass
+
+
 async def attempt_to_close(closing: Awaitable[None]) -> None:
     """In a task of its own: in an outage aiokafka may hang, or raise the CancelledError of one of its tasks."""
     task = asyncio.ensure_future(closing)

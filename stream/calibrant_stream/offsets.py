@@ -4,15 +4,16 @@ import asyncio
 from typing import Any
 
 from aiokafka import TopicPartition, errors
+from aiokafka.protocol.transaction import TxnOffsetCommitRequest
 
-from calibrant_stream.requests import FetchStableOffset
+from calibrant_stream.requests import CommitAsMember, FetchOffset
 
 SETTLE_WITHIN_S = 90  # past the 60 s after which the broker ends an abandoned transaction
 UNSTABLE_OFFSET = 88  # the error code
 
 
-async def committed_offset(consumer: Any, partition: TopicPartition) -> int | None:
-    """The group's offset, once no transaction is still deciding it. None if it has none.
+async def committed_offset(consumer: Any, partition: TopicPartition, *, stable: bool = True) -> int | None:
+    """The group's offset, or None if it has none; if `stable`, once no transaction is still deciding it.
 
     aiokafka's own `committed` does not wait for that, and reads a coordinator's error as "none".
     """
@@ -20,7 +21,8 @@ async def committed_offset(consumer: Any, partition: TopicPartition) -> int | No
     async with asyncio.timeout(SETTLE_WITHIN_S):
         while True:
             await coordinator.ensure_coordinator_known()
-            response = (await coordinator._send_req(FetchStableOffset(coordinator.group_id, *partition))).to_object()
+            request = FetchOffset(coordinator.group_id, *partition, stable=stable)
+            response = (await coordinator._send_req(request)).to_object()
             if not (code := response["error_code"]):
                 found = response["topics"][0]["partitions"][0]
                 if not (code := found["error_code"]):
@@ -28,3 +30,18 @@ async def committed_offset(consumer: Any, partition: TopicPartition) -> int | No
             if code not in (UNSTABLE_OFFSET, errors.CoordinatorLoadInProgressError.errno):
                 raise errors.for_code(code)(coordinator.group_id)
             await asyncio.sleep(0.05)
+
+
+def commit_as_member(producer: Any, consumer: Any) -> None:
+    """Make the broker refuse the producer's offsets, and so its transactions, after the consumer's next rebalance."""
+    generation, member_id = consumer._coordinator.generation, consumer._coordinator.member_id
+    if generation < 0 or not member_id:  # the broker checks nothing of a commit that names no member
+        raise errors.UnknownMemberIdError(consumer._coordinator.group_id)
+    send = producer.client.send
+
+    async def send_as_member(node: int, request: Any, **options: Any) -> Any:
+        if isinstance(request, TxnOffsetCommitRequest):
+            request = CommitAsMember(request, generation, member_id)
+        return await send(node, request, **options)
+
+    producer.client.send = send_as_member

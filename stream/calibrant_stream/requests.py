@@ -1,13 +1,15 @@
-"""Two versions of Kafka's requests that aiokafka lacks.
+"""Versions of Kafka's requests that aiokafka lacks.
 
 Metadata 10 is the first to give both a topic's id and what the caller is allowed to do with the topic.
-OffsetFetch 7 is the first that can wait for a transaction's offsets to settle.
+OffsetFetch 7 is the first that can wait for a transaction's offsets to settle, and TxnOffsetCommit 3 the first
+that the broker refuses from a past generation of the group (both from KIP-447).
 """
 
 from io import BytesIO
 from typing import Any
 
 from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.transaction import TxnOffsetCommitRequest, TxnOffsetCommitRequest_v0
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Int64, Schema, TaggedFields
 
 TEXT, TAGS = CompactString("utf-8"), ("tags", TaggedFields)
@@ -99,11 +101,59 @@ class _OffsetsRequest(RequestStruct):  # type: ignore[misc]
     )
 
 
-class FetchStableOffset(Request[_OffsetsRequest]):  # type: ignore[misc]
+class FetchOffset(Request[_OffsetsRequest]):  # type: ignore[misc]
     API_KEY = 9
 
-    def __init__(self, group: str, topic: str, partition: int) -> None:
-        self._fields: tuple[Any, ...] = (group, [(topic, [partition], {})], True, {})
+    def __init__(self, group: str, topic: str, partition: int, *, stable: bool) -> None:
+        self._fields: tuple[Any, ...] = (group, [(topic, [partition], {})], stable, {})
 
     def build(self, request_struct_class: Any) -> Any:
         return request_struct_class(*self._fields)
+
+
+class _CommitResponse(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 28, 3
+    _PARTITION = (("index", Int32), ("error_code", Int16), TAGS)
+    SCHEMA = Schema(
+        ("throttle_time_ms", Int32),
+        ("topics", CompactArray(("name", TEXT), ("partitions", CompactArray(*_PARTITION)), TAGS)),
+        TAGS,
+    )
+
+    @property
+    def errors(self) -> list[tuple[str, list[tuple[int, int]]]]:
+        """As in version 0, for aiokafka's handler."""
+        return [(name, [(index, code) for index, code, _ in partitions]) for name, partitions, _ in self.topics]
+
+
+class _CommitRequest(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 28, 3, True, _CommitResponse
+    _PARTITION = (("index", Int32), ("offset", Int64), ("epoch", Int32), ("note", TEXT), TAGS)
+    SCHEMA = Schema(
+        ("transactional_id", TEXT),
+        ("group", TEXT),
+        ("producer_id", Int64),
+        ("producer_epoch", Int16),
+        ("generation", Int32),
+        ("member_id", TEXT),
+        ("instance_id", TEXT),
+        ("topics", CompactArray(("name", TEXT), ("partitions", CompactArray(*_PARTITION)), TAGS)),
+        TAGS,
+    )
+
+
+class CommitAsMember(Request[_CommitRequest]):  # type: ignore[misc]
+    API_KEY = 28
+
+    def __init__(self, anonymous: TxnOffsetCommitRequest, generation: int, member_id: str) -> None:
+        self._old, self._member = anonymous.build(TxnOffsetCommitRequest_v0), (generation, member_id, None)
+
+    def build(self, request_struct_class: Any) -> Any:
+        old = self._old
+        topics: list[Any] = [
+            (name, [(index, offset, -1, note, {}) for index, offset, note in partitions], {})
+            for name, partitions in old.topics
+        ]
+        return request_struct_class(
+            old.transactional_id, old.group_id, old.producer_id, old.producer_epoch, *self._member, topics, {}
+        )

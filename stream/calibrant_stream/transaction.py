@@ -1,10 +1,10 @@
-"""The scorer's one commit routine: a partition's outputs and its offset become visible together, or not at all."""
+"""The scorer's one commit routine: a batch's outputs and its offsets become visible together, or not at all."""
 
 import asyncio
 from collections import defaultdict
 from typing import Any
 
-from aiokafka import TopicPartition
+from aiokafka.errors import IllegalOperation, KafkaError
 from aiokafka.partitioner import murmur2
 
 from calibrant_stream.batches import Result
@@ -14,15 +14,18 @@ from calibrant_stream.topics import Topic, Topics
 COMMIT_WITHIN_S = 45  # below the broker's own limit on a transaction, 60 s
 
 
-async def commit(producer: Any, topics: Topics, group: str, source: TopicPartition, result: Result) -> None:
+async def commit(producer: Any, topics: Topics, group: str, result: Result) -> None:
     """After a failure the producer must be dropped. Starting the next one aborts what this one left open."""
-    async with asyncio.timeout(COMMIT_WITHIN_S):
-        await producer.begin_transaction()
-        deliveries = await _send(producer, topics["calibrated"], result.calibrated)
-        deliveries += await _send(producer, topics["dead_letters"], result.dead_letters)
-        await producer.send_offsets_to_transaction({source: result.next_offset}, group)
-        await asyncio.gather(*deliveries)  # aiokafka would commit even though a batch was refused
-        await producer.commit_transaction()
+    try:
+        async with asyncio.timeout(COMMIT_WITHIN_S):
+            await producer.begin_transaction()
+            deliveries = await _send(producer, topics["calibrated"], result.calibrated)
+            deliveries += await _send(producer, topics["dead_letters"], result.dead_letters)
+            await producer.send_offsets_to_transaction(result.next_offsets, group)
+            await asyncio.gather(*deliveries)  # aiokafka would commit even though a batch was refused
+            await producer.commit_transaction()
+    except (IllegalOperation, AssertionError) as error:  # how aiokafka tells of a refusal that came between two steps
+        raise KafkaError("the broker has refused this transaction") from error
 
 
 async def _send(producer: Any, topic: Topic, records: list[Outgoing]) -> list[asyncio.Future[Any]]:
