@@ -4,10 +4,10 @@ Each scored piece is kept in a hidden folder beside the output until all can be 
 """
 
 import shutil
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,14 +16,12 @@ from pyarrow import feather
 from calibrant_models.card import parquet_metadata
 from calibrant_models.files import atomic_file, lock_or_refuse
 from calibrant_models.progress import Progress, silent
-from calibrant_models.scoring import CLOCK, Model
+from calibrant_models.scoring import Model
 from calibrant_models.status import STATUS_NAMES
 from calibrant_models.tables.reader import CHUNK_ROWS
-from calibrant_models.tables.reports import Reports, ReportTable
+from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.writer import check_writable, write_table
-
-PIECES_IN_FLIGHT = 2  # one is tokenized or written while the other is encoded
 
 
 @dataclass(frozen=True)
@@ -77,22 +75,10 @@ def _forget_other_jobs(folder: Path, job: str) -> None:
 
 
 def _score_missing(model: Model, table: ReportTable, paths: list[Path], raw: bool) -> Iterator[int]:
-    """Yields each piece's rows as it is kept. Pieces are kept in order, so that `scored_at` follows the rows."""
-
-    def score(reports: Reports, scored_at_us: int) -> pa.Table:
-        return model.score_reports(reports, scored_at_us, raw=raw)[0]
-
-    def keep(path: Path, scored: Future[pa.Table]) -> int:
+    """Yields each piece's rows as it is kept."""
+    missing = [not path.exists() for path in paths]
+    pieces = (reports for reports, wanted in zip(table, missing, strict=True) if wanted)
+    for path, piece in zip(compress(paths, missing), model.score_pieces(pieces, raw=raw), strict=True):
         with atomic_file(path) as scratch:
-            feather.write_feather(scored.result(), scratch, compression="uncompressed")
-        return len(scored.result())
-
-    running: deque[tuple[Path, Future[pa.Table]]] = deque()
-    with ThreadPoolExecutor(PIECES_IN_FLIGHT, "scoring") as pool:
-        for path, reports in zip(paths, table, strict=True):
-            if not path.exists():
-                running.append((path, pool.submit(score, reports, CLOCK.reserve(len(reports.texts)))))
-            if len(running) == PIECES_IN_FLIGHT:
-                yield keep(*running.popleft())
-        while running:
-            yield keep(*running.popleft())
+            feather.write_feather(piece, scratch, compression="uncompressed")
+        yield len(piece)

@@ -11,6 +11,7 @@ from calibrant_models.bundle import Bundle
 from calibrant_models.encoders.backend import Backend, embed
 from calibrant_models.encoders.choice import open_backend
 from calibrant_models.encoders.text import TextReader
+from calibrant_models.overlap import overlapped
 from calibrant_models.probes import check_probes
 from calibrant_models.progress import Progress
 from calibrant_models.status import Status
@@ -58,9 +59,11 @@ class Network:
 
     def encode_all(self, texts: Sequence[str | None], progress: Progress) -> Encoded:
         parts = []
-        for start in range(0, len(texts), TEXTS_A_STEP):
-            parts.append(self.encode(texts[start : start + TEXTS_A_STEP]))
-            progress("Encoding", min(start + TEXTS_A_STEP, len(texts)), len(texts))
+        for part in overlapped(
+            self.encode, (texts[at : at + TEXTS_A_STEP] for at in range(0, len(texts), TEXTS_A_STEP))
+        ):
+            parts.append(part)
+            progress("Encoding", min(len(parts) * TEXTS_A_STEP, len(texts)), len(texts))
         return Encoded(**{field: np.concatenate([vars(part)[field] for part in parts]) for field in vars(parts[0])})
 
     def _check(self, backend: Backend) -> float:

@@ -16,6 +16,7 @@ from calibrant_models.card import Card
 from calibrant_models.columns import CALIBRATED, RAW
 from calibrant_models.errors import UserError
 from calibrant_models.network import Encoded, Network
+from calibrant_models.overlap import overlapped
 from calibrant_models.policy import Policy, read_policy
 from calibrant_models.schema import Variable
 from calibrant_models.status import STATUS_NAMES
@@ -63,12 +64,14 @@ class Model:
         names = [str(id_) for id_ in (range(1, len(given) + 1) if ids is None else ids)]
         if len(names) != len(given):
             raise UserError(f"There are {len(names)} ids for {len(given)} texts. Give one id a text.")
-        pieces = []
-        for start in range(0, max(len(given), 1), TEXTS_A_PIECE):
-            rows = slice(start, start + TEXTS_A_PIECE)
-            reports = Reports.of(given[rows], {"id": names[rows]}, self.bundle.kept)
-            pieces.append(self.score_reports(reports, CLOCK.reserve(len(reports.texts)), raw=raw)[0])
-        return pa.concat_tables(pieces)
+        spans = (slice(start, start + TEXTS_A_PIECE) for start in range(0, max(len(given), 1), TEXTS_A_PIECE))
+        pieces = (Reports.of(given[rows], {"id": names[rows]}, self.bundle.kept) for rows in spans)
+        return pa.concat_tables(self.score_pieces(pieces, raw=raw))
+
+    def score_pieces(self, pieces: Iterable[Reports], *, raw: bool = False) -> Iterator[pa.Table]:
+        """In order, with `scored_at` following the rows."""
+        timed = ((reports, CLOCK.reserve(len(reports.texts))) for reports in pieces)
+        return overlapped(lambda piece: self.score_reports(*piece, raw=raw)[0], timed)
 
     def score_reports(self, reports: Reports, scored_at_us: int, *, raw: bool = False) -> tuple[pa.Table, Encoded]:
         encoded = self.network.encode(reports.texts)

@@ -40,6 +40,6 @@ def test_matches_its_twin_and_survives_float32(eta, classes):
     z, q = rng.normal(0, 3, (500, classes)).round(), rng.dirichlet(np.full(classes, 0.3), 500)
     q[:50] = np.eye(classes)[rng.integers(classes, size=50)]
     out = cord(z, q, eta, 1e-6)
-    np.testing.assert_allclose(out, twins.cord(z, q, eta, 1e-6), atol=1e-9)
+    np.testing.assert_allclose(out, twins.cord(z, q, eta, 1e-6), atol=1e-12, rtol=0)
     assert (out.astype(np.float32).argmax(axis=1) == z.argmax(axis=1)).all()
     assert ((out > 0) & (out < 1)).all()

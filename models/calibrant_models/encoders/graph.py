@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from calibrant_models.encoders.weights import POSITIONS, TOKEN_TYPES, WORDS, EncoderWeights
 
-GRAPH_VERSION = 1  # part of the key of cached engines
+GRAPH_VERSION = 2  # part of the key of cached engines
 OPSET = 17  # the first with LayerNormalization, without which sums of squares overflow FP16
 MASKED = -1e4  # far enough to vanish in a softmax, and finite in FP16
 
@@ -79,15 +79,17 @@ class _Graph:
     def attention(self, x: str, bias: str, name: str) -> str:
         heads, hidden = self._architecture.num_attention_heads, self._architecture.hidden_size
 
-        def split(projected: str, order: list[int]) -> str:
-            by_head = self.op("Reshape", projected, self.ints(0, 0, heads, hidden // heads))
-            return self.op("Transpose", by_head, perm=order)
+        def by_head(projected: str) -> str:
+            split = self.op("Reshape", projected, self.ints(0, 0, heads, hidden // heads))
+            return self.op("Transpose", split, perm=[0, 2, 1, 3])
 
         query, key, value = (self.dense(x, f"{name}.self.{part}") for part in ("query", "key", "value"))
         # Scaled before the product, which keeps that small in FP16.
         query = self.op("Mul", query, self.real(1 / math.sqrt(hidden // heads)))
-        scores = self.op("Add", self.op("MatMul", split(query, [0, 2, 1, 3]), split(key, [0, 2, 3, 1])), bias)
-        mixed = self.op("MatMul", self.op("Softmax", scores, axis=-1), split(value, [0, 2, 1, 3]))
+        # As a transposition of its own, OpenVINO folds this into the product. Merged with the other, it copies.
+        key = self.op("Transpose", by_head(key), perm=[0, 1, 3, 2])
+        scores = self.op("Add", self.op("MatMul", by_head(query), key), bias)
+        mixed = self.op("MatMul", self.op("Softmax", scores, axis=-1), by_head(value))
         joined = self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), self.ints(0, 0, hidden))
         return self._residual(x, joined, name)
 

@@ -4,11 +4,9 @@ import os
 
 import joblib
 import numpy as np
-import torch
 import transformers
 from tokenizers import Tokenizer
 
-from benchmarks.measuring import best_seconds
 from calibrant_models.encoders.batching import by_length, pad
 from calibrant_models.encoders.graph import build_graph
 from calibrant_models.encoders.torch_backend import bert_from
@@ -67,9 +65,3 @@ def sentence_transformers_fp16(bundle, folder):
     fast_tokenizer(bundle).save_pretrained(folder)
     model = SentenceTransformer(folder, device="cuda").half()
     return lambda texts: model.encode(texts, batch_size=256)
-
-
-def bf16_flops():
-    """The best that large bf16 matrix products do on these cores: the arithmetic ceiling."""
-    a, b = (torch.randn(2048, 2048, dtype=torch.bfloat16) for _ in range(2))
-    return 2 * 2048**3 / best_seconds(lambda: a @ b, number=3, rounds=10)[0]

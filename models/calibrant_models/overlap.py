@@ -1,0 +1,22 @@
+"""Working on two pieces at once, so that one is tokenized or tabulated while the other is encoded."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Piece = TypeVar("Piece")
+Result = TypeVar("Result")
+IN_FLIGHT = 2
+
+
+def overlapped(work: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Iterator[Result]:
+    """The results in order. Unlike an executor's `map`, it takes a piece only when there is room for it."""
+    running: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(IN_FLIGHT, "scoring") as pool:
+        for piece in pieces:
+            running.append(pool.submit(work, piece))
+            if len(running) == IN_FLIGHT:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
