@@ -1,5 +1,6 @@
 """Timing the real service from outside."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -66,6 +67,7 @@ def kafka_to_kafka(rig, reader, texts, tag):
 def latencies(rig, reader, texts, rate):
     """Milliseconds from each record's scheduled, Poisson, arrival to its result's being read."""
     records = records_of(texts, "latency")
+    gc.freeze()  # a full collection of this process, with torch loaded, would stop both sender and clock for 0.4 s
     due = time.perf_counter() + 0.2 + np.random.default_rng(0).exponential(1 / rate, len(records)).cumsum()
     with ThreadPoolExecutor(1) as pool:
         arrivals = pool.submit(reader.arrivals, len(records), 0.003)
