@@ -24,6 +24,7 @@ from calibrant_models.tables.times import parse_time
 MOST_CLASSES = 40
 TEXTS_TO_TRY = 5000
 ID_NAME = re.compile(r"id$|^id|number$|no\.?$|key$|ref|编号|番号")
+NUMERIC = re.compile(r"[-+\d.,']+(e[-+]?\d+)?")
 TIME_NAME = re.compile(r"time|date|日期|时间|日時|日付")
 
 
@@ -114,9 +115,7 @@ def _variable(name: str, column: Sequence[str]) -> str | None:
             return None
         fields: dict[str, Any] = {"kind": "binary"}
         summary = f"{share:.1%} yes"
-    elif 2 <= len(counts) <= min(MOST_CLASSES, len(values) / 2) and not all(
-        re.fullmatch(r"[-\d.,]+", k) for k in counts
-    ):
+    elif 2 <= len(counts) <= min(MOST_CLASSES, len(values) / 2) and not all(map(NUMERIC.fullmatch, counts)):
         fields = {"kind": "choice", "classes": [spelling[key] for key, _ in counts.most_common()]}
         summary = "classes hold " + ", ".join(f"{n / len(values):.1%}" for _, n in counts.most_common())
     else:

@@ -69,6 +69,15 @@ def test_init_chooses_the_multilingual_encoder_past_one_percent(cli, tmp_path):
     assert "--template" in cli("init", path, status=2).err
 
 
+def test_whole_numbers_with_a_point_are_the_same_group_and_no_number_is_a_class(cli, bundle, tmp_path):
+    sites = pa.array([f"{site}{'.0' * (row % 2)}" for row, site in enumerate(REPORTS["site"].to_pylist())])
+    table = REPORTS.drop_columns("site").append_column("site", sites).append_column("w", [["1.5E+00", "2E+03"] * 500])
+    path = save(table, tmp_path / "a.csv")
+    figures = json.loads(cli("evaluate", bundle, path, "--json", "-", "--by", "Site").out)
+    assert list(figures["variables"]["rollover"]["groups"]) == list("12345")
+    assert not {"site", "w"} & tomllib.loads(cli("init", path).out)["variables"].keys()
+
+
 def test_evaluate_prices_a_policy(cli, bundle, table, tmp_path):
     (tmp_path / "policy.toml").write_text(
         "[rollover]\nfalse_positive_cost = 1\nfalse_negative_cost = 3\n[injury]\nmin_probability = 0.6"

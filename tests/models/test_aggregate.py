@@ -1,3 +1,4 @@
+import csv
 from datetime import timedelta
 
 import numpy as np
@@ -60,6 +61,27 @@ def test_every_format_gives_the_same_figures(model, source, scored, suffix, tmp_
     score_file(model, source, path := tmp_path / f"scored{suffix}")
     found, expected = (aggregate(TableSource(each), ["site", "month"]) for each in (path, scored))
     assert found.notes == [] and found.table.to_pylist() == [pytest.approx(row) for row in expected.table.to_pylist()]
+
+
+def test_a_scored_file_that_was_saved_again_gives_the_same_figures(model, source, scored, tmp_path):
+    score_file(model, source, path := tmp_path / "scored.csv")
+    header, *rows = csv.reader(path.read_text().splitlines())
+    for row in rows[::2]:
+        row[header.index("site")] += ".0"
+        row[header.index("status")] = row[header.index("status")].upper()
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([[name.replace("_", " ").title() for name in header], *rows, ["Total", 1.5]])
+    found, expected = (aggregate(TableSource(each), ["site"], source).table.to_pylist() for each in (path, scored))
+    assert found == [pytest.approx(row) for row in expected] and type(found[0]["site"]) is int
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+@pytest.mark.parametrize(("column", "value"), [("status", "fine"), ("status", None), ("bundle", None), ("id", None)])
+def test_a_report_with_a_damaged_field_is_refused_and_not_left_out(scored, column, value, suffix, tmp_path):
+    table = pq.read_table(scored)[:5]
+    damaged = replaced(table, column, [*table[column].to_pylist()[:4], value])
+    with pytest.raises(UserError, match=column):
+        aggregate(TableSource(save(damaged, tmp_path / f"scored{suffix}")), [])
 
 
 def test_a_report_scored_twice_counts_once_as_its_later_self_and_the_new_bundle_shows(scored, tmp_path):

@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from calibrant_kernels.arrays import Floats
 from calibrant_models.aggregation.estimates import ASSUMED_CALIBRATION_ROWS, from_scores, with_labels
+from calibrant_models.aggregation.quantities import Quantity
 from calibrant_models.aggregation.residuals import label_residuals
-from calibrant_models.aggregation.sources import Quantity, Scored, open_scored
+from calibrant_models.aggregation.sources import Scored, open_scored
 from calibrant_models.aggregation.sums import Part, keep_latest, sum_groups
 from calibrant_models.card import Card
 from calibrant_models.errors import UserError

@@ -9,32 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
-import pyarrow as pa
 import pyarrow.parquet as pq
 
+from calibrant_models.aggregation.conversion import to_parquet
+from calibrant_models.aggregation.quantities import Quantity, find_quantities
 from calibrant_models.card import CARDS_KEY, FORMAT, FORMAT_KEY, Card, recall
 from calibrant_models.columns import CALIBRATED
 from calibrant_models.errors import UserError
 from calibrant_models.schema import fold
 from calibrant_models.stored import check_format
 from calibrant_models.tables.formats.parquet import parquet_schema
-from calibrant_models.tables.kept import ARROW_TYPES, PARSERS, KeptType, infer_type
 from calibrant_models.tables.reader import Table
 from calibrant_models.tables.source import TableSource
-from calibrant_models.tables.writer import write_table
 
 PERIODS = {"year": "year(time)", "month": "strftime(time, '%Y-%m')"}
-PROBABILITY = re.compile(rf"(.+?){CALIBRATED}(?:\.(.+))?", re.DOTALL | re.IGNORECASE)
 NOT_SCORED = "Give a file that `calibrant score` wrote, or the sink's folder."
-
-
-@dataclass(frozen=True)
-class Quantity:
-    """A binary variable, or one class of another."""
-
-    variable: str
-    outcome: str | None
-    column: str
 
 
 @dataclass(frozen=True)
@@ -55,17 +44,14 @@ def open_scored(
     files = _parquet_files(source.path)
     known = {card.bundle: card for card in (*_embedded_cards(files), *cards)}
     table = Table(TableSource(files[0]) if files else source, ["id", "status"])
-    quantities = [Quantity(m[1], m[2], name) for name in table.names if (m := PROBABILITY.fullmatch(name))]
-    with_classes = {quantity.variable for quantity in quantities if quantity.outcome}  # JSON has their object too
-    quantities = [quantity for quantity in quantities if quantity.outcome or quantity.variable not in with_classes]
-    if not quantities:
-        raise UserError(f"{source.path} has no column that ends in {CALIBRATED}. {NOT_SCORED}")
     own = {name: table.require(name, NOT_SCORED) for name in ("id", "bundle", "scored_at", "status")}
     if not known:
         named = {
             str(cell) for chunk in table.chunks([own["bundle"]], 65_536) for cell in set(chunk.cells[own["bundle"]])
         }
         known = {card.bundle: card for card in map(recall, named) if card}
+    if not (quantities := find_quantities(table.names, known.values())):
+        raise UserError(f"{source.path} has no column that ends in {CALIBRATED}. {NOT_SCORED}")
     weight = weight or next((card.spec.columns.weight for card in known.values()), None)
     if weight:
         own["w"] = table.require(weight, "It holds the sampling weights.")
@@ -82,7 +68,7 @@ def open_scored(
             f"{paths[column] if column in structs else _quoted(column)} AS {name}" for name, column in own.items()
         ]
     else:
-        files, selected = [_convert(table, own, scratch)], ["*"]
+        files, selected = [to_parquet(table, own, known.values(), scratch)], ["*"]
     # Brackets make a literal of each character that DuckDB would read as a pattern.
     literal = [re.sub(r"([*?\[])", r"[\1]", str(file)) for file in files]
     db.read_parquet(literal, hive_partitioning=False).select(", ".join(selected)).create_view("stored")
@@ -112,22 +98,6 @@ def _embedded_cards(files: list[Path]) -> Iterator[Card]:
             check_format(file, int(schema.metadata[FORMAT_KEY]), FORMAT)
             lines.update(schema.metadata[CARDS_KEY].split(b"\n"))
     return map(Card.model_validate_json, lines)
-
-
-def _convert(table: Table, own: dict[str, str], scratch: Path) -> Path:
-    """Through the one reader, into Parquet."""
-    fixed: dict[str, KeptType] = {"scored_at": "time", "time": "time", "w": "weight"}
-    types = {name: fixed.get(name, "number" if name[0] == "p" else "text") for name in own}
-    for name in (name for name in own if name[0] == "k"):
-        distinct = {cell for chunk in table.chunks([own[name]]) for cell in chunk.cells[own[name]]}
-        types[name] = infer_type(list(distinct), untyped=table.untyped)
-    schema = pa.schema([(name, ARROW_TYPES[kind]) for name, kind in types.items()])
-    pieces = (
-        pa.table([table.parse_written(chunk, own[name], PARSERS[kind]) for name, kind in types.items()], schema)
-        for chunk in table.chunks(list(own.values()))
-    )
-    write_table(scratch / "scored.parquet", schema, pieces)
-    return scratch / "scored.parquet"
 
 
 def _quoted(name: str) -> str:

@@ -9,6 +9,7 @@ import duckdb
 from calibrant_models.aggregation.estimates import Sums
 from calibrant_models.aggregation.sources import Scored
 from calibrant_models.errors import UserError
+from calibrant_models.status import STATUS_NAMES
 from calibrant_models.tables.source import TableSource
 
 MOST_GROUPS = 20_000
@@ -27,13 +28,7 @@ class Part:
 
 def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> list[str]:
     """Define `latest`: each id's last scoring. Only the ids that repeat are ever sorted."""
-    last = len(scored.quantities)
-    valid = " AND ".join(f"p{at} > 0 AND p{at} < 1" for at in range(last))
-    for id_, w in fetch_rows(
-        db, f"SELECT id, w FROM scored WHERE ok AND NOT coalesce({valid} AND w >= 0, false) LIMIT 1"
-    ):
-        problem = f"no weight in {scored.weight!r}" if w is None else "a probability that is missing or not in (0, 1)"
-        raise UserError(f"{source.path}: the report {id_!r} has {problem}. Score it again from a complete table.")
+    _check(db, source, scored)
     db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
     db.execute(
         """CREATE VIEW latest AS
@@ -44,6 +39,20 @@ def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scor
     )
     [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
     return [f"{extra:,} earlier scorings of reports that were scored again are left out."] if extra else []
+
+
+def _check(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> None:
+    in_range = " AND ".join(f"p{at} > 0 AND p{at} < 1" for at in range(len(scored.quantities)))
+    needs = {
+        "no id, bundle or scored_at": "id NOTNULL AND bundle NOTNULL AND scored_at NOTNULL",
+        f"a status that is not one of {', '.join(STATUS_NAMES)}": f"status IN {STATUS_NAMES}",
+        f"no weight in {scored.weight!r}": "NOT ok OR w >= 0",
+        "a probability that is missing or not in (0, 1)": f"NOT ok OR {in_range}",
+    }
+    met = f"[{', '.join(f'coalesce({need}, false)' for need in needs.values())}]"
+    for id_, each in fetch_rows(db, f"SELECT id, {met} AS met FROM scored WHERE false IN met LIMIT 1"):
+        problem = list(needs)[each.index(False)]
+        raise UserError(f"{source.path}: the report {id_!r} has {problem}. Score it again from a complete table.")
 
 
 def sum_groups(db: duckdb.DuckDBPyConnection, keys: list[str], quantities: int) -> dict[Key, list[Part]]:

@@ -21,7 +21,7 @@ from calibrant_models.policy import Rule
 from calibrant_models.progress import Progress, silent
 from calibrant_models.scoring import Model
 from calibrant_models.tables.cells import parse_text
-from calibrant_models.tables.labelled import read_labelled
+from calibrant_models.tables.labelled import Labelled, read_labelled
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
 
@@ -104,12 +104,23 @@ def evaluate_table(
     column = table.table.require(by, "Give --by one of its columns.") if by else None
     data = read_labelled(table, bundle.schema, [column] if column else [])
     encoded = model.network.encode_all(data.reports.texts, progress)
-    groups = [(cell or "").strip() for cell in table.table.parse(data.chunk, column, parse_text)] if column else None
+    groups = _groups(table, data, column) if column else None
     sample = Sample(data.reports.ids, encoded.logits, data.labels, data.weights * encoded.ok, groups)
     notes = [*data.notes, *text_notes(encoded.status, encoded.truncated, bundle.schema.text.max_tokens)]
     return evaluate(
         bundle, sample, Questions(model.card.rules, goals, by), notes + [RANDOM_SAMPLING] * (not data.weighted)
     )
+
+
+def _groups(table: ReportTable, data: Labelled, column: str) -> list[str]:
+    """A kept column is read with its type, so that 26 and 26.0 are one site."""
+    kept = [name for name in table.kept if table.table.find(name) == column]
+    names = (
+        map(parse_text, data.reports.fields[kept[0]].to_pylist())
+        if kept
+        else table.table.parse(data.chunk, column, parse_text)
+    )
+    return [(name or "").strip() for name in names]
 
 
 def evaluate(bundle: Bundle, sample: Sample, questions: Questions, notes: list[str]) -> Evaluation:

@@ -63,7 +63,7 @@ def read_dataset(schema: Schema, source: TableSource, reader: TextReader, seed: 
 def _check_readable(encoder: str, texts: Sequence[str | None], tokens: Tokens) -> None:
     if encoder != MULTILINGUAL_ENCODER and (share := foreign_share(texts, tokens)) > MOST_FOREIGN_SHARE:
         raise UserError(
-            f"{share:.0%} of the texts are unreadable to the encoder {encoder}. "
+            f"{share:.1%} of the texts are unreadable to the encoder {encoder}. "
             f'Use one that knows their script: encoder = "{MULTILINGUAL_ENCODER}" under [text] in the schema.'
         )
 

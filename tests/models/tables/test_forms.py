@@ -70,6 +70,7 @@ FORMS = {
     "empty-rows.csv": text([[], ROWS[0], [""] * 7, [], *ROWS[1:], [" "] * 7]),
     "empty-columns.csv": text([[*row, "", ""] for row in ROWS], [*HEADER, "", ""]),
     "title.csv": text(above="Crashes, 2021\nExported on Monday,,,,,,\n\n"),
+    "totals.csv": text([*ROWS, ["Total", "", "", "33", "1,203.75", "1", ""], []]),
     "header-again.csv": text([ROWS[0], HEADER, *ROWS[1:]]),
     "names.csv": text(changed(collision=[" Rear End", "ANGLE ", "NA"]), [f" {name.upper()} " for name in HEADER]),
     **{
@@ -175,6 +176,7 @@ def test_what_is_ambiguous_names_an_option_that_settles_it(name, content, words,
         ("a.csv", "", ["empty"]),
         ("a.csv", text([]), ["no rows"]),
         ("a.jsonl", '{"id": 1, "text": "a"}\n[1]\n', ["row 2", "not a JSON object"]),
+        ("a.jsonl", '{"id": 1, "text": NaN}\n', ["row 1", "at 'NaN}'"]),
         ("a.parquet", "id,text", ["not a whole Parquet file"]),
         ("a.xlsx", "id,text", ["not a readable xlsx"]),
         ("a.pdf", "", [".xlsx"]),
@@ -208,3 +210,9 @@ def test_kept_types_leave_codes_as_text(tmp_path):
     source = TableSource(write(tmp_path, "a.csv", "text;n;x;zip;word\na;1;1,5;007;north\nb;;2;120;NA\n"))
     kept = ReportTable(source, Columns(keep=("n", "x", "zip", "word"))).kept
     assert kept == {"n": "integer", "x": "number", "zip": "text", "word": "text"}
+
+
+@pytest.mark.parametrize("rows", ["Total,It burned.,3", "Total,,3\nb,It rolled.,1", "Total,,"])
+def test_a_report_is_not_taken_for_a_footer_of_totals(rows, tmp_path):
+    [reports] = ReportTable(TableSource(write(tmp_path, "a.csv", f"id,text,n\n{rows}\n")), Columns(), {})
+    assert reports.ids[0] == "Total"

@@ -1,17 +1,21 @@
-"""What delimited files and workbooks share: finding the header, and passing over empty rows."""
+"""What delimited files and workbooks share: telling the rows of data from titles, gaps and totals."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 from calibrant_models.errors import UserError
 from calibrant_models.schema import fold
+from calibrant_models.tables.cells import decimal_marks
 from calibrant_models.tables.formats.rows import Row
 from calibrant_models.tables.spreadsheet import unescape
 
 HEADER_WITHIN = 50  # rows
+TOTALS = ("total", "totals", "grandtotal", "sum", "合计", "总计", "合計")
+END: Row = (0, ())
 
 
 class Grid(ABC):
@@ -33,8 +37,9 @@ class Grid(ABC):
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
         width = len(self.names)
-        for number, cells in self._all_rows():
-            if number <= self._header_row or cells == self._header or not any(map(_filled, cells)):
+        body = (row for row in self._all_rows() if row[0] > self._header_row and any(map(_filled, row[1])))
+        for (number, cells), following in pairwise(chain(body, [END])):
+            if cells == self._header or (following is END and _holds_totals(cells)):
                 continue
             if len(cells) < width or any(map(_filled, cells[width:])):
                 raise UserError(
@@ -62,6 +67,12 @@ def find_header(rows: list[Row], expected: Sequence[str]) -> tuple[tuple[int, in
     width = len(rows[at][1])
     agreeing = Counter(len(cells) for _, cells in rows[at:])[width]
     return (max(named), agreeing if width > 1 or max(named) else 0, filled[at]), rows[at]
+
+
+def _holds_totals(cells: Sequence[Any]) -> bool:
+    """A spreadsheet's footer: the word for it, and then only numbers, so it has no narrative to lose."""
+    label, *rest = (str(cell) for cell in cells if _filled(cell))
+    return fold(label).rstrip(":") in TOTALS and bool(rest) and all(map(decimal_marks, rest))
 
 
 def _filled(cell: Any) -> bool:

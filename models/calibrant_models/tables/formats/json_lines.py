@@ -34,10 +34,10 @@ class JsonLines:
             try:
                 record = orjson.loads(line)
             except orjson.JSONDecodeError as error:
-                record = error.msg
+                record = f"at {line[error.pos : error.pos + 12].strip()!r}: {error.msg}"
             if not isinstance(record, dict):
                 raise UserError(
-                    f"{self._source.path}, row {number}: not a JSON object ({str(record)[:60]}). "
+                    f"{self._source.path}, row {number}: not a JSON object ({str(record)[:80]}). "
                     "JSON Lines has one whole object on each line."
                 )
             for key in [key for key, value in record.items() if isinstance(value, dict)]:
