@@ -1,5 +1,6 @@
 """Things that go wrong. Each takes a running rig, does its harm, and leaves every role running again."""
 
+import os
 import signal
 import threading
 import time
@@ -73,7 +74,9 @@ def pause_past_session(rig, role):
     rig.stop(heir)
 
 
-def restart_broker(rig):
+def restart_broker(rig, killed=False):
+    if killed:
+        os.killpg(rig.broker.process.pid, signal.SIGKILL)
     rig.broker.stop()
     rig.wait(lambda: rig.get(rig.running("scorer")[0], "/readyz")[0] == 503)
     rig.broker.start()
@@ -113,6 +116,7 @@ FAULTS = {
     **{f"a {role} joins and one leaves": partial(join_and_leave, role=role) for role in ("scorer", "sink")},
     **{f"a {role} pauses past its session": partial(pause_past_session, role=role) for role in ("scorer", "sink")},
     "the broker restarts": restart_broker,
+    "kill -9 the broker": partial(restart_broker, killed=True),
     "the sink cannot write": block_the_sink,
     "the encoder raises": fail_the_encoder,
     "the bundle is swapped": swap_the_bundle,

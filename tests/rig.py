@@ -13,6 +13,7 @@ from contextlib import closing
 
 import confluent_kafka
 import duckdb
+import psutil
 import pyarrow.parquet as pq
 import tomli_w
 from confluent_kafka.admin import AdminClient, NewTopic
@@ -50,6 +51,12 @@ def wait_for(condition, seconds=120, describe=str):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s\n{describe()}"
         time.sleep(0.1)
     return found
+
+
+def gone(processes):
+    return not psutil.wait_procs(processes, 60)[1] or all(
+        each.status() == "zombie" for each in processes if each.is_running()
+    )
 
 
 class Rig:

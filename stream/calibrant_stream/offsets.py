@@ -18,18 +18,28 @@ async def committed_offset(consumer: Any, partition: TopicPartition, *, stable: 
     aiokafka's own `committed` does not wait for that, and reads a coordinator's error as "none".
     """
     coordinator = consumer._coordinator  # its connection, unlike the client's, does not queue behind fetches
-    async with asyncio.timeout(SETTLE_WITHIN_S):
-        while True:
-            await coordinator.ensure_coordinator_known()
-            request = FetchOffset(coordinator.group_id, *partition, stable=stable)
-            response = (await coordinator._send_req(request)).to_object()
-            if not (code := response["error_code"]):
-                found = response["topics"][0]["partitions"][0]
-                if not (code := found["error_code"]):
-                    return int(found["offset"]) if found["offset"] >= 0 else None
-            if code not in (UNSTABLE_OFFSET, errors.CoordinatorLoadInProgressError.errno):
-                raise errors.for_code(code)(coordinator.group_id)
-            await asyncio.sleep(0.05)
+    code = 0
+    try:
+        async with asyncio.timeout(SETTLE_WITHIN_S):
+            while True:
+                await coordinator.ensure_coordinator_known()
+                request = FetchOffset(coordinator.group_id, *partition, stable=stable)
+                response = (await coordinator._send_req(request)).to_object()
+                if not (code := response["error_code"]):
+                    found = response["topics"][0]["partitions"][0]
+                    if not (code := found["error_code"]):
+                        return int(found["offset"]) if found["offset"] >= 0 else None
+                if code not in (UNSTABLE_OFFSET, errors.CoordinatorLoadInProgressError.errno):
+                    raise errors.for_code(code)(coordinator.group_id)
+                await asyncio.sleep(0.05)
+    except TimeoutError:
+        if code != UNSTABLE_OFFSET:
+            raise
+        raise TimeoutError(
+            f"Kafka has left a transaction open for over {SETTLE_WITHIN_S} s on group {coordinator.group_id}'s offset "
+            f"in {partition.topic}, partition {partition.partition}. Going on could repeat records. "
+            "See 'A hanging transaction' in docs/operating.md"
+        ) from None
 
 
 def commit_as_member(producer: Any, consumer: Any) -> None:

@@ -143,7 +143,7 @@ def test_a_broken_or_reshaping_change_is_refused_and_a_sound_one_taken(rig, othe
     assert first["bundle"] == second["bundle"] == model.bundle.id and first["policy"] != second["policy"]
 
 
-def test_an_offset_is_read_only_once_its_transaction_has_settled(rig):
+def test_an_offset_is_read_only_once_its_transaction_has_settled(rig, monkeypatch):
     kafka = rig.config.kafka
     source = TopicPartition(kafka.topic("narratives"), 0)
 
@@ -154,6 +154,9 @@ def test_an_offset_is_read_only_once_its_transaction_has_settled(rig):
             async with producer.transaction():
                 await producer.send_offsets_to_transaction({source: 7}, kafka.group("scorer"))
                 assert await committed_offset(consumer, source, stable=False) is None
+                with monkeypatch.context() as patch, pytest.raises(TimeoutError, match=f"{source.topic}, partition 0"):
+                    patch.setattr("calibrant_stream.offsets.SETTLE_WITHIN_S", 2)
+                    await committed_offset(consumer, source)
                 reading = asyncio.create_task(committed_offset(consumer, source))
                 await asyncio.sleep(0.5)
             return await reading

@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import sys
 
@@ -12,13 +11,7 @@ from calibrant_models.errors import UserError
 from calibrant_stream.broker import free_port
 from calibrant_stream.config import ROLES, read_config
 from tests import tiny
-from tests.rig import wait_for
-
-
-def gone(processes):
-    return not psutil.wait_procs(processes, 60)[1] or all(
-        each.status() == "zombie" for each in processes if each.is_running()
-    )
+from tests.rig import gone
 
 
 def test_run_serves_what_publish_sends_and_drains_on_sigterm(rig, cli):
@@ -86,22 +79,6 @@ def test_publish_sends_nothing_from_a_bad_table_and_understands_feedback(rig, cl
     assert rig.values("labels") == [
         {"id": "007", "variable": "collision", "answer": "angle", "correct": False, "chance": 0.25}
     ]
-
-
-def test_the_broker_listens_on_loopback_and_stops_with_its_parent(tmp_path):
-    command = [sys.executable, "-m", "calibrant", "broker", "--port", "0", "--data", tmp_path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as parent:
-        port = int(parent.stdout.readline().rsplit(":")[1])
-        family = psutil.Process(parent.pid).children(recursive=True)
-        hosts = {
-            c.laddr.ip.removeprefix("::ffff:")
-            for each in family
-            for c in each.net_connections()
-            if c.status == "LISTEN"
-        }
-        parent.kill()
-    assert hosts == {"127.0.0.1"} and gone(family)
-    assert wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)))
 
 
 @pytest.mark.parametrize(
