@@ -38,8 +38,8 @@ def test_a_restart_keeps_the_records_and_never_takes_partitions_from_a_running_b
         broker.start()
         assert rig.values("labels") == [{"id": "kept"}]
         broker.stop()
-        assert "Transitioning 1 partition(s) to local leaders" in broker.log.read_text()
-        assert "leader: 1 -> -1" not in broker.log.read_text()
+        _, while_leading = broker.log.read_text().split("to local leaders", 1)
+        assert "to local followers" not in while_leading
 
 
 def test_a_folder_serves_one_broker_at_a_time(broker):
