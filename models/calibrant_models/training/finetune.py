@@ -1,5 +1,6 @@
 """Fine-tuning the encoder and its head together, with torch."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +20,14 @@ from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
 from calibrant_models.training.targets import Loss, Targets
 
+AVERAGING = 8  # the average of the weights spans about the last eighth of the steps so far
 BATCH_ROWS = 16
 BATCHES_A_BUCKET = 32
 HEAD_LEARNING_RATE = 3e-3
 IMITATION = 4.0  # the weight of the squared distance from a teacher's embedding
 LEAST_STEPS = 600  # small tables get more epochs, up to MOST_EPOCHS
 MOST_EPOCHS = 10
-WARM_UP_SHARE = 0.06
+WARM_UP_SHARE = 0.04
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,15 @@ def finetune(
     recipe: Recipe,
     progress: Progress,
 ) -> tuple[EncoderWeights, Head]:
-    """The encoder and head as they were after the epoch with the least validation loss."""
+    """A running average of the encoder and head, as it was after the epoch with the least validation loss.
+
+    The average does the work of a falling learning rate, and unlike one it is ready at the end of every epoch.
+    """
     torch.manual_seed(recipe.seed)
     torch.set_num_threads(joblib.cpu_count())
     rng = np.random.default_rng(recipe.seed)
     network = _Network(weights, start, schema, recipe.loss)
+    average = copy.deepcopy(network)
     steps_an_epoch = math.ceil(len(train.ids) / BATCH_ROWS)
     epochs = max(recipe.epochs, min(math.ceil(LEAST_STEPS / steps_an_epoch), MOST_EPOCHS))
     steps = epochs * steps_an_epoch
@@ -66,9 +72,7 @@ def finetune(
     optimiser = torch.optim.AdamW(
         [{"params": body, "lr": rate}, {"params": [network.weight, network.bias], "lr": HEAD_LEARNING_RATE}], fused=True
     )
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min((step + 1) / (WARM_UP_SHARE * steps), 1 - step / steps)
-    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / (WARM_UP_SHARE * steps), 1))
     best, least = (weights, start), math.inf
     for epoch in range(epochs):
         for step, rows in enumerate(_batches(train, rng), start=epoch * steps_an_epoch + 1):
@@ -77,11 +81,12 @@ def finetune(
             optimiser.step()
             optimiser.zero_grad()
             schedule.step()
+            average.approach(network, min(AVERAGING / step, 1))
             progress(recipe.stage, step, steps)
         with torch.inference_mode():
-            loss = sum(network.loss(validation, rows).item() for rows in _batches(validation, rng))
+            loss = sum(average.loss(validation, rows).item() for rows in _batches(validation, rng))
         if loss <= least:
-            best, least = network.export(weights), loss
+            best, least = average.export(weights), loss
     if least == math.inf:
         raise FloatingPointError("fine-tuning diverged: the validation loss is not finite")
     return best
@@ -133,9 +138,14 @@ class _Network(torch.nn.Module):
             return functional.binary_cross_entropy_with_logits(logits, values, reduction="none")
         return -values * logits.log_softmax(dim=1)
 
+    def approach(self, other: "_Network", share: float) -> None:
+        for own, others in zip(self.parameters(), other.parameters(), strict=True):
+            if own.requires_grad:
+                own.data.lerp_(others.data, share)
+
     def export(self, template: EncoderWeights) -> tuple[EncoderWeights, Head]:
-        def copy(tensor: torch.Tensor) -> Floats:
+        def array(tensor: torch.Tensor) -> Floats:
             return tensor.detach().cpu().numpy().copy()
 
-        tensors = {name: copy(tensor) for name, tensor in self.bert.state_dict().items()}
-        return replace(template, tensors=tensors), Head(copy(self.weight), copy(self.bias))
+        tensors = {name: array(tensor) for name, tensor in self.bert.state_dict().items()}
+        return replace(template, tensors=tensors), Head(array(self.weight), array(self.bias))

@@ -17,7 +17,7 @@ from calibrant_models.training.finetune import Examples, Recipe, finetune
 from calibrant_models.training.shrink import shrink
 from calibrant_models.training.targets import Loss, Targets
 
-TEACHER_EPOCHS, TEACHER_RATE = 2, 1.5e-4
+TEACHER_EPOCHS, TEACHER_RATE = 3, 1.5e-4
 STUDENT_EPOCHS, STUDENT_RATE = 4, 3e-4
 STUDENT_LAYERS, STUDENT_WIDTH = 2, 0.5  # the width is the share of feed-forward units kept
 LABEL_SHARE = 0.5  # of a student's target; the rest is the teacher's probability
