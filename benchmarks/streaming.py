@@ -74,7 +74,8 @@ def latencies(rig, reader, texts, rate):
         for record, at in zip(records, due, strict=True):
             time.sleep(max(at - time.perf_counter(), 0))
             rig.send("narratives", [record], flush=False)
-        return 1000 * (np.array([arrivals.result()[record["id"]] for record in records]) - due)
+    gc.unfreeze()
+    return 1000 * (np.array([arrivals.result()[record["id"]] for record in records]) - due)
 
 
 def cpu_seconds(process):

@@ -26,7 +26,7 @@ class NarrativeReader:
         """The text, the id and the other fields. Raises BadCell with the reason for a dead letter."""
         record, columns = parse_object(value), self._columns
         id_ = join_id([parse_field(record, name, parse_id) for name in columns.id])
-        if not any(name in record for name in columns.text):
+        if record.keys().isdisjoint(columns.text):
             raise BadCell(f"the field {columns.text[0]!r} is missing")
         text = join_text([parse_field(record, name, parse_text) for name in columns.text])
         return text, id_, *[parse_field(record, name, parser) for name, parser in self._fields.values()]

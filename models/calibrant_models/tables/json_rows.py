@@ -9,9 +9,16 @@ OPTIONS = orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z
 
 
 def json_rows(table: pa.Table) -> list[bytes]:
-    names, dumps = table.column_names, orjson.dumps
-    columns = [_values(column.combine_chunks()) for column in table.columns]
-    return [dumps(dict(zip(names, row, strict=True)), option=OPTIONS) for row in zip(*columns, strict=True)]
+    names, record, lines = table.column_names, dict[str, Any](), []
+    for row in zip(*(_values(column.combine_chunks()) for column in table.columns), strict=True):
+        record.update(zip(names, row, strict=True))  # a new dict would grow several times over
+        lines.append(_trimmed(orjson.dumps(record, option=OPTIONS)))
+    return lines
+
+
+def _trimmed(dumped: bytes) -> bytes:
+    """orjson's result holds on to a buffer of some ten times its length."""
+    return memoryview(dumped).tobytes()
 
 
 def _values(array: pa.Array) -> list[Any]:
