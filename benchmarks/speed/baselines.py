@@ -51,9 +51,8 @@ def onnx_runtime(bundle):
     def run(texts):
         ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
         for rows in by_length(np.array(list(map(len, ids))), 1024, 64):
-            bundle.head.logits(
-                session.run(None, dict(zip(("ids", "mask"), pad([ids[row] for row in rows]), strict=True)))[0]
-            )
+            padded, mask = pad([ids[row] for row in rows], len(ids[rows[0]]))
+            bundle.head.logits(session.run(None, {"ids": padded, "mask": mask})[0])
 
     return run
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cached_property
 
+import orjson
 import pyarrow as pa
 from pydantic import ConfigDict, Field
 
@@ -11,7 +12,7 @@ from calibrant_models.columns import output_columns
 from calibrant_models.files import write_atomically
 from calibrant_models.policy import Policy, Rule
 from calibrant_models.schema import Schema
-from calibrant_models.stored import FloatArray, Stored
+from calibrant_models.stored import FloatArray, Stored, check_format
 from calibrant_models.tables.kept import KeptType
 
 FORMAT = 1
@@ -46,7 +47,7 @@ class Card(Stored):
 
     @property
     def key(self) -> str:
-        return card_key(self.bundle, self.policy_id)
+        return self.bundle if self.policy_id is None else f"{self.bundle}+{self.policy_id}"
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -66,15 +67,17 @@ class Card(Stored):
             write_atomically(cache_folder("cards") / f"{self.bundle}.json", self.model_dump_json().encode())
 
 
+def read_card(content: bytes, place: object) -> Card:
+    check_format(place, orjson.loads(content).get("format"), FORMAT)
+    return Card.model_validate_json(content)
+
+
 def recall(bundle: str) -> Card | None:
     with suppress(OSError):
         if bundle.isalnum():
-            return Card.model_validate_json((cache_folder("cards") / f"{bundle}.json").read_bytes())
+            path = cache_folder("cards") / f"{bundle}.json"
+            return read_card(path.read_bytes(), path)
     return None
-
-
-def card_key(bundle: str, policy: str | None) -> str:
-    return bundle if policy is None else f"{bundle}+{policy}"
 
 
 def parquet_metadata(cards: list[Card]) -> dict[bytes, bytes]:

@@ -17,7 +17,7 @@ from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, UNKNO
 from calibrant_models.tables.cells import TRUTH, BadCell, is_missing, label_key, parse_text
 from calibrant_models.tables.labelled import REVIEW_WEIGHT
 from calibrant_models.tables.reader import Table
-from calibrant_models.tables.reports import join_text
+from calibrant_models.tables.reports import REVIEW_ROW, join_text
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.times import parse_time
 
@@ -43,7 +43,7 @@ def draft_schema(source: TableSource, template_name: str | None = None) -> str:
     text = [table.require(name, "Check --text-column.") for name in source.text_columns] or [
         max(cells, key=lambda name: sum(map(len, cells[name])) * len(set(cells[name])))
     ]
-    others = [name for name in cells if name not in (*text, REASON, REVIEW_WEIGHT)]
+    others = [name for name in cells if name not in (*text, REASON, REVIEW_ROW, REVIEW_WEIGHT)]
     ids = [table.require(name, "Check --id-column.") for name in source.id_columns] or _id_column(cells, others)
     times = [name for name in others if name not in ids and _holds_times(name, cells[name])]
     time = sorted(times, key=lambda name: not TIME_NAME.search(fold(name)))[:1]

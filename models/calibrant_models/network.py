@@ -11,13 +11,12 @@ from calibrant_models.bundle import Bundle
 from calibrant_models.encoders.backend import Backend, embed
 from calibrant_models.encoders.choice import open_backend
 from calibrant_models.encoders.text import TextReader
-from calibrant_models.overlap import overlapped
+from calibrant_models.overlap import in_steps
 from calibrant_models.probes import check_probes
 from calibrant_models.progress import Progress
 from calibrant_models.status import Status
 
 log = logging.getLogger(__name__)
-TEXTS_A_STEP = 1024
 
 
 @dataclass(frozen=True)
@@ -58,12 +57,7 @@ class Network:
         return Encoded(embeddings, self._bundle.head.logits(embeddings), tokens.status, tokens.truncated)
 
     def encode_all(self, texts: Sequence[str | None], progress: Progress) -> Encoded:
-        parts = []
-        for part in overlapped(
-            self.encode, (texts[at : at + TEXTS_A_STEP] for at in range(0, len(texts), TEXTS_A_STEP))
-        ):
-            parts.append(part)
-            progress("Encoding", min(len(parts) * TEXTS_A_STEP, len(texts)), len(texts))
+        parts = in_steps(self.encode, texts, progress)
         return Encoded(**{field: np.concatenate([vars(part)[field] for part in parts]) for field in vars(parts[0])})
 
     def _check(self, backend: Backend) -> float:

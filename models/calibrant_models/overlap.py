@@ -1,13 +1,16 @@
 """Working on two pieces at once, so that one is tokenized or tabulated while the other is encoded."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from calibrant_models.progress import Progress
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 IN_FLIGHT = 2
+TEXTS_A_STEP = 1024
 
 
 def overlapped(work: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Iterator[Result]:
@@ -20,3 +23,11 @@ def overlapped(work: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Iter
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def in_steps(encode: Callable[[Sequence[Piece]], Result], texts: Sequence[Piece], progress: Progress) -> list[Result]:
+    parts = []
+    for part in overlapped(encode, (texts[at : at + TEXTS_A_STEP] for at in range(0, len(texts), TEXTS_A_STEP))):
+        parts.append(part)
+        progress("Encoding", min(len(parts) * TEXTS_A_STEP, len(texts)), len(texts))
+    return parts

@@ -1,10 +1,8 @@
 """The bundles topic: each bundle's card, so that the sink and the monitor need no bundle on disk."""
 
-import orjson
 from aiokafka import TopicPartition
 
-from calibrant_models.card import FORMAT, Card
-from calibrant_models.stored import check_format
+from calibrant_models.card import Card, read_card
 from calibrant_stream.clients import new_consumer, new_producer, running
 from calibrant_stream.config import Kafka
 from calibrant_stream.lifecycle import StartOver
@@ -41,8 +39,7 @@ class Cards:
             while await consumer.position(self._partition) < end:
                 for record in (await consumer.getmany(timeout_ms=200)).get(self._partition, []):
                     if record.value is not None:
-                        check_format(place(record), orjson.loads(record.value).get("format"), FORMAT)
-                        card = Card.model_validate_json(record.value)
+                        card = read_card(record.value, place(record))
                         self.known.pop(card.key, None)
                         self.known[card.key] = card
             self._next = end

@@ -1,5 +1,6 @@
 """A table as the records of the narratives topic, or of the labels topic."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,11 +8,11 @@ import orjson
 
 from calibrant_models.errors import UserError
 from calibrant_models.schema import Schema
-from calibrant_models.tables.cells import parse_id, parse_text
+from calibrant_models.tables.cells import LabelParser, parse_id, parse_text
 from calibrant_models.tables.feedback import COLUMNS, feedback_columns, read_feedback
 from calibrant_models.tables.labelled import read_labelled
 from calibrant_models.tables.reader import Chunk
-from calibrant_models.tables.reports import Kept, ReportTable
+from calibrant_models.tables.reports import Kept, Reports, ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_stream.records import MOST_RECORD_BYTES
 
@@ -23,7 +24,7 @@ def narrative_records(source: TableSource, schema: Schema, kept: Kept) -> Iterat
     table, columns = ReportTable(source, schema.columns, kept), schema.columns
     for chunk in table.table.chunks(table.columns):
         reports = table.reports(chunk)
-        ids, fields = _ids(table, reports.ids), reports.fields.drop_columns("id").to_pydict()
+        ids, fields = _ids(table, reports), reports.fields.drop_columns("id").to_pydict()
         if columns.time:
             fields[columns.time] = fields.pop("time")
         else:
@@ -47,15 +48,26 @@ def narrative_records(source: TableSource, schema: Schema, kept: Kept) -> Iterat
 def label_records(source: TableSource, schema: Schema) -> Iterator[Keyed]:
     """From a table of labels, or one of right/wrong feedback."""
     weight: Kept = {schema.columns.weight: "weight"} if schema.columns.weight else {}
-    table = ReportTable(source, schema.columns.model_copy(update={"time": None}), weight, need_text=False)
+    columns = schema.columns.model_copy(update={"time": None})
+    table = ReportTable(source, columns, weight, need_text=False)
+    if not table.id_columns:
+        if not all(map(table.table.find, source.text_columns or columns.text)):
+            raise UserError(
+                f"{source.path} has neither ids nor narratives, so its labels cannot find their reports. "
+                "Name a column with --id-column or --text-column."
+            )
+        table = ReportTable(source, columns, weight)
     feedback = all(map(table.table.find, COLUMNS))
     for record in _feedback(table, schema) if feedback else _labels(table, schema):
         yield record["id"].encode(), orjson.dumps(record)
 
 
-def _ids(table: ReportTable, ids: list[str]) -> list[str]:
-    """Bare row numbers would make one file's reports amend another's."""
-    return ids if table.id_columns else [f"{table.table.source.path.name}:{number}" for number in ids]
+def _ids(table: ReportTable, reports: Reports) -> list[str]:
+    """Row numbers get a digest of the narrative, or one table's reports would amend another's."""
+    if table.id_columns:
+        return reports.ids
+    digests = (hashlib.sha256("".join((text or "").split()).encode()).hexdigest()[:12] for text in reports.texts)
+    return [f"{row}-{digest}" for row, digest in zip(reports.ids, digests, strict=True)]
 
 
 def _id_parts(table: ReportTable, chunk: Chunk, names: tuple[str, ...], ids: list[str]) -> dict[str, list[str]]:
@@ -68,14 +80,9 @@ def _id_parts(table: ReportTable, chunk: Chunk, names: tuple[str, ...], ids: lis
 
 def _labels(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:
     data = read_labelled(table, schema)
-    for id_, codes, weight in zip(
-        _ids(table, data.reports.ids), data.labels.tolist(), data.weights.tolist(), strict=True
-    ):
-        labels = {
-            name: bool(code) if variable.binary else variable.classes[code]
-            for (name, variable), code in zip(schema.variables.items(), codes, strict=True)
-            if code >= 0
-        }
+    parsers = {name: LabelParser(name, variable) for name, variable in schema.variables.items()}
+    for id_, codes, weight in zip(_ids(table, data.reports), data.labels.tolist(), data.weights.tolist(), strict=True):
+        labels = {name: parsers[name].spelling(code) for name, code in zip(parsers, codes, strict=True) if code >= 0}
         if labels:
             yield {"id": id_, **labels, **({"weight": weight} if data.weighted or not weight else {})}
 
@@ -83,7 +90,7 @@ def _labels(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:
 def _feedback(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:
     for chunk in table.table.chunks([*table.columns, *feedback_columns(table.table)]):
         feedback = read_feedback(table.table, chunk, schema)
-        for row, (id_, name) in enumerate(zip(_ids(table, table.reports(chunk).ids), feedback.variables, strict=True)):
+        for row, (id_, name) in enumerate(zip(_ids(table, table.reports(chunk)), feedback.variables, strict=True)):
             yield {
                 "id": id_,
                 "variable": name,

@@ -11,8 +11,7 @@ async def until_first(*jobs: Awaitable[None]) -> None:
 
 async def until_all(*jobs: Awaitable[None]) -> None:
     """Run the jobs to their ends. If one fails, cancel the rest and raise what it raised."""
-    if jobs:
-        await _until(asyncio.FIRST_EXCEPTION, jobs)
+    await _until(asyncio.FIRST_EXCEPTION, jobs)
 
 
 async def _until(condition: str, jobs: tuple[Awaitable[None], ...]) -> None:

@@ -10,6 +10,7 @@ import pytest
 from benchmarks.intervals import TRUTHS, aggregate_coverage
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.aggregation.aggregate import aggregate
+from calibrant_models.card import recall
 from calibrant_models.errors import UserError
 from calibrant_models.file_scoring import score_file
 from calibrant_models.tables.source import TableSource
@@ -131,3 +132,27 @@ def test_mistakes_are_named(source, scored, tmp_path):
 def test_intervals_cover_in_simulation():
     coverage = np.mean([aggregate_coverage(truth, (1000, 10_000), sets=60) for truth in TRUTHS], axis=(0, 1))
     assert ((coverage >= 0.85) & (coverage <= 0.95)).all()
+
+
+def test_a_report_that_is_not_ok_counts_for_nothing_whatever_its_cells_hold(tmp_path):
+    (path := tmp_path / "a.csv").write_text(
+        "id,bundle,scored_at,status,v_calibrated_prob\na,b1,2021-03-01,ok,0.1\nb,b1,2021-03-01,placeholder,0.8\n"
+    )
+    [row] = aggregate(TableSource(path), []).table.to_pylist()
+    assert (row["reports"], row["unscored"], row["expected_count"]) == (1, 1, pytest.approx(0.1))
+
+
+def test_the_limit_counts_groups_however_many_bundles_scored_them(tmp_path, monkeypatch):
+    rows = "".join(f"{site}{bundle},{bundle},2021-03-01,ok,0.1,{site}\n" for site in (1, 2) for bundle in "ab")
+    (path := tmp_path / "a.csv").write_text("id,bundle,scored_at,status,v_calibrated_prob,site\n" + rows)
+    monkeypatch.setattr("calibrant_models.aggregation.sums.MOST_GROUPS", 2)
+    assert len(aggregate(TableSource(path), ["site"]).table) == 2
+    with pytest.raises(UserError, match="more than 2 groups"):
+        aggregate(TableSource(path), ["id"])
+
+
+def test_a_remembered_card_of_a_later_format_is_refused(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALIBRANT_CACHE", str(tmp_path))
+    model.card.model_copy(update={"bundle": "later", "format": 2}).remember()
+    with pytest.raises(UserError, match="format version 2"):
+        recall("later")

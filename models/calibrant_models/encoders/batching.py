@@ -30,10 +30,10 @@ def rounded_up(lengths: Ints, step: int, positions: int) -> Ints:
     return np.minimum(-(-lengths // step) * step, positions)
 
 
-def pad(rows: Sequence[Ints], least_width: int = 0) -> tuple[Ints, Ints]:
+def pad(rows: Sequence[Ints], width: int) -> tuple[Ints, Ints]:
     """Token ids and their mask, as int32 matrices."""
     lengths = np.array([len(row) for row in rows])
-    mask = np.arange(max(lengths.max(), least_width)) < lengths[:, None]
+    mask = np.arange(width) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int32)
     ids[mask] = np.concatenate(rows)
     return ids, mask.astype(np.int32)

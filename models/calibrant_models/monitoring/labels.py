@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.schema import Schema, fold
-from calibrant_models.tables.cells import BadCell, parse_field, parse_id, parse_weight
+from calibrant_models.tables.cells import BadCell, LabelParser, parse_field, parse_id, parse_weight
 from calibrant_models.tables.feedback import FeedbackParser, parse_chance, parse_correct
 
 
@@ -19,6 +19,7 @@ class Label(NamedTuple):
 class LabelReader:
     def __init__(self, schema: Schema) -> None:
         self._variables, self._parser = schema.variables, FeedbackParser(schema)
+        self._labels = {name: LabelParser(name, variable) for name, variable in schema.variables.items()}
         self._fields = {fold(field): name for name in schema.variables for field in (schema.label_column(name), name)}
 
     def read(self, record: dict[str, Any]) -> list[Label]:
@@ -34,7 +35,7 @@ class LabelReader:
         named = {field: found for field in record if (found := self._fields.get(fold(field)))}
         if not named:
             raise BadCell("no field is a variable of the bundle")
-        codes = {name: parse_field(record, field, self._parser.labels[name]) for field, name in named.items()}
+        codes = {name: parse_field(record, field, self._labels[name]) for field, name in named.items()}
         return [
             Label(id_, n, self._variables[n].outcomes[code], None, weight)
             for n, code in codes.items()

@@ -19,7 +19,7 @@ from calibrant_models.review.wants import wants_from_descriptions, wants_from_sc
 from calibrant_models.schema import Schema
 from calibrant_models.tables.cells import parse_text
 from calibrant_models.tables.labelled import REVIEW_WEIGHT
-from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.reports import REVIEW_ROW, ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.times import parse_time
 
@@ -86,7 +86,7 @@ def _sheet(schema: Schema, source: ReportTable, reasons: dict[int, str], audit_w
             cells = table.parse_written(chunk, own, parse_time) if name == columns.time else chunk.cells[own]
             found[name] += [parse_text(cells[row]) for row in here]
     if not source.id_columns:
-        found = {columns.id[0]: [str(row + 1) for row in rows], **found}
+        found = {REVIEW_ROW: [str(row + 1) for row in rows], **found}
     sheet = {name: pa.array(values, pa.string()) for name, values in found.items()}
     sheet |= {schema.label_column(name): pa.nulls(len(rows), pa.string()) for name in schema.variables}
     sheet[REASON] = pa.array([reasons[row] for row in rows])

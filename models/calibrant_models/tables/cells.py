@@ -138,6 +138,7 @@ def label_key(cell: Any) -> str:
 
 class LabelParser:
     def __init__(self, name: str, variable: Variable) -> None:
+        self._outcomes: tuple[str | bool, ...] = (False, True) if variable.binary else variable.classes
         meanings = {UNKNOWN_NAME: UNKNOWN} | {outcome: code for code, outcome in enumerate(variable.outcomes)}
         self._codes = dict.fromkeys(MISSING, UNKNOWN) | (TRUTH if variable.binary else {})
         self._codes |= {label_key(outcome): code for outcome, code in meanings.items()}
@@ -151,6 +152,13 @@ class LabelParser:
         if (code := self._codes.get(label_key(cell))) is None:
             raise BadCell(self._problem)
         return code
+
+    def spelling(self, code: int) -> str | bool:
+        """What reads back as that outcome: its name, unless a publisher's code has taken the name for another."""
+        name = self._outcomes[code]
+        if self._codes[label_key(name)] == code:
+            return name
+        return next(key for key, meaning in self._codes.items() if meaning == code)
 
 
 def _digits(cell: str) -> str:

@@ -28,15 +28,18 @@ class Feedback:
 class FeedbackParser:
     def __init__(self, schema: Schema) -> None:
         self._names = {fold(name): name for name in schema.variables}
-        self.labels = {name: LabelParser(name, variable) for name, variable in schema.variables.items()}
+        self._answers = {  # an answer is as Calibrant gave it, so a publisher's codes do not apply
+            name: LabelParser(name, variable.model_copy(update={"codes": {}}))
+            for name, variable in schema.variables.items()
+        }
 
     def variable(self, cell: Any) -> str:
         if (name := self._names.get(fold(parse_text(cell) or ""))) is None:
-            raise BadCell(f"is not a variable. Use one of {', '.join(self.labels)}")
+            raise BadCell(f"is not a variable. Use one of {', '.join(self._answers)}")
         return name
 
     def answer(self, variable: str, cell: Any) -> int:
-        if (code := self.labels[variable](cell)) == UNKNOWN:
+        if (code := self._answers[variable](cell)) == UNKNOWN:
             raise BadCell(f"is no answer. Give the class of {variable} that was shown")
         return code
 

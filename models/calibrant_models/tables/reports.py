@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from calibrant_models.errors import UserError
 from calibrant_models.schema import Columns
-from calibrant_models.tables.cells import parse_id, parse_text
+from calibrant_models.tables.cells import parse_id, parse_integer, parse_text
 from calibrant_models.tables.kept import ARROW_TYPES, PARSERS, TIMESTAMP, KeptType, infer_type
 from calibrant_models.tables.reader import Chunk, Table
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.times import parse_time
 
 Kept = Mapping[str, KeptType]
+REVIEW_ROW = "review_row"  # in a review sheet, the report's row number in a table that had no ids
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class ReportTable:
         self.table = table = Table(source, [*id_names, *text_names])
         text_names = text_names if need_text else ()
         self.text_columns = [table.require(name, "Name the narrative with --text-column.") for name in text_names]
-        self.notes = []
+        self.notes, self._review_row = [], table.find(REVIEW_ROW)
         if source.id_columns or any(map(table.find, id_names)):
             self.id_columns = [table.require(name, "Name the id with --id-column.") for name in id_names]
         else:
@@ -85,10 +86,10 @@ class ReportTable:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.id_columns, *self.text_columns, *self._fields.values()]
+        return [*self.id_columns, *self.text_columns, *self._fields.values(), *filter(None, [self._review_row])]
 
     def require_ids(self) -> None:
-        if not self.id_columns:
+        if not self.id_columns and not self._review_row:
             raise UserError(f"{self.table.source.path} has no ids to join on. Name their column with --id-column.")
 
     def __iter__(self) -> Iterator[Reports]:
@@ -100,7 +101,8 @@ class ReportTable:
             parts = [table.parse(chunk, column, parse_id) for column in self.id_columns]
             values: dict[str, Sequence[Any]] = {"id": list(map(join_id, zip(*parts, strict=True)))}
         else:
-            values = {"id": [str(chunk.before + row + 1) for row in rows]}
+            given = table.parse(chunk, self._review_row, parse_integer) if self._review_row else [None] * len(rows)
+            values = {"id": [str(given[row] or chunk.before + row + 1) for row in rows]}
         for field, column in self._fields.items():
             parser = parse_time if field == "time" else PARSERS[self.kept[field]]
             values[field] = table.parse_written(chunk, column, parser)

@@ -13,6 +13,7 @@ from calibrant_models.tables.source import DateOrder
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 YEAR_LAST = re.compile(r"(\d{1,2})([-/. ]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?!\d)(.*)")
 YEAR_FIRST = re.compile(r"(\d{4}) ?[-/.年] ?(\d{1,2})(?:(?: ?[-/.月] ?(\d{1,2})日?)|月)?(?![\d])(.*)")
+NAMED_OFFSET = re.compile(r"(:\d\d(?:\.\d+)? ?(?:[AaPp][Mm] ?)?)(?![AP]M)\(?((?i:UTC|GMT) ?|[A-Z]{2,5})([+-][\d:]+)\)?")
 NO_YEAR = datetime(1, 1, 1)
 NOT_A_TIME = "is not a time. Write it like 2021-03-01 or 2021-03-01T08:00:00Z"
 
@@ -63,7 +64,8 @@ def _written(text: str, order: DateOrder | None) -> datetime:
     try:
         return datetime.fromisoformat(text)
     except ValueError:
-        text = unicodedata.normalize("NFKC", text[:100])
+        text = unicodedata.normalize("NFKC", text[:100]).replace("−", "-")
+    text = NAMED_OFFSET.sub(_bare_offset, text)
     if match := YEAR_FIRST.match(text):
         day, rest = date(int(match[1]), int(match[2]), int(match[3] or 1)), match[4]
     elif match := YEAR_LAST.match(text):
@@ -78,6 +80,13 @@ def _written(text: str, order: DateOrder | None) -> datetime:
             raise BadCell(NOT_A_TIME)
         return time
     return parser.parse(f"{day.isoformat()} {rest.strip(' T,')}", tzinfos=_zone)
+
+
+def _bare_offset(match: re.Match[str]) -> str:
+    """People mean east by UTC+8. dateutil, like POSIX, would take it for west."""
+    if (name := match[2].strip().upper()) not in ("UTC", "GMT"):
+        _zone(name, None)
+    return f"{match[1]} {match[3]}"
 
 
 def _zone(name: str | None, offset: int | None) -> int | None:

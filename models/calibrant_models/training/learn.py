@@ -118,5 +118,5 @@ def _join(feedback: ReportTable, chunk: Chunk, reports: Reports, source: ReportT
     for row, id_ in enumerate(ids):
         if id_ not in found:
             problem = f"is not an id in {source.table.source.path}. Correct it, or remove the row"
-            raise feedback.table.error(chunk, row, feedback.id_columns[0], problem)
+            raise feedback.table.error(chunk, row, feedback.columns[0], problem)
     return [found[id_] for id_ in ids]

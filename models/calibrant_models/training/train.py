@@ -1,6 +1,7 @@
 """From a schema and a labelled table to a bundle and its test figures."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,7 +15,7 @@ from calibrant_models.encoders.text import TextReader
 from calibrant_models.encoders.weights import EncoderWeights, load_pretrained
 from calibrant_models.evaluation.evaluate import Evaluation, Questions, Sample, evaluate
 from calibrant_models.extras import require_extra
-from calibrant_models.network import TEXTS_A_STEP
+from calibrant_models.overlap import in_steps
 from calibrant_models.probes import make_probes, settle_precision
 from calibrant_models.progress import Progress, silent
 from calibrant_models.schema import Schema
@@ -85,10 +86,7 @@ def _embed(encoder: EncoderWeights, dataset: Dataset, rows: Ints, progress: Prog
     """With the backend that will serve, so that the calibrators see the logits that they will be given."""
     backend = open_backend("auto", encoder)
     embeddings = np.zeros((len(dataset.tokens.ids), backend.architecture.hidden_size), np.float32)
-    for start in range(0, len(rows), TEXTS_A_STEP):
-        step = rows[start : start + TEXTS_A_STEP]
-        embeddings[step] = embed(backend, [dataset.tokens.ids[row] for row in step])
-        progress("Encoding", start + len(step), len(rows))
+    embeddings[rows] = np.vstack(in_steps(partial(embed, backend), [dataset.tokens.ids[row] for row in rows], progress))
     return embeddings
 
 

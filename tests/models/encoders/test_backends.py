@@ -59,7 +59,9 @@ def test_each_family_matches_transformers(family, dtype, encoder, tmp_path):
     rows = [np.random.default_rng(n).integers(2, 99, n).astype(np.int32) for n in (3, 4, 60, 70)]
     with torch.no_grad():
         body = original.float().eval().base_model
-        expected = np.vstack([body(torch.tensor(pad([row])[0]).long()).last_hidden_state.mean(1) for row in rows])
+        expected = np.vstack(
+            [body(torch.tensor(pad([row], len(row))[0]).long()).last_hidden_state.mean(1) for row in rows]
+        )
     for name in ("openvino-fp32", "torch-cpu"):
         np.testing.assert_allclose(embed(open_backend(name, load_pretrained(str(tmp_path))), rows), expected, atol=2e-5)
 

@@ -15,6 +15,7 @@ from calibrant_models.schema import Columns, Schema, Variable
 from calibrant_models.tables.labelled import read_labelled
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
+from calibrant_models.tables.times import parse_time
 
 SCHEMA = Schema(
     columns=Columns(time="time", keep=("site",), weight="weight"),
@@ -165,6 +166,7 @@ def test_what_is_ambiguous_names_an_option_that_settles_it(name, content, words,
         ("a.csv", text(changed(time=["soon", "", ""])), ["row 2", "'soon' is not a time"]),
         ("a.csv", text(changed(time=["44259", "", ""])), ["row 2", "format the column as dates"]),
         ("a.csv", text(changed(time=["2021-03-04 08:00 CST", "", ""])), ["row 2", "CST"]),
+        ("a.csv", text(changed(time=["2021-03-04 08:00 CST-8", "", ""])), ["row 2", "CST"]),
         ("a.csv", text(changed(site=["26", "north", ""])), ["row 3", "'site'", "'north'"]),
         ("a.csv", text(changed(weight=["-1", "1", "1"])), ["row 2", "negative"]),
         ("a.csv", text(changed(weight=["1", "", "1"])), ["row 3", "no weight"]),
@@ -176,7 +178,7 @@ def test_what_is_ambiguous_names_an_option_that_settles_it(name, content, words,
         ("a.csv", "", ["empty"]),
         ("a.csv", text([]), ["no rows"]),
         ("a.jsonl", '{"id": 1, "text": "a"}\n[1]\n', ["row 2", "not a JSON object"]),
-        ("a.jsonl", '{"id": 1, "text": NaN}\n', ["row 1", "at 'NaN}'"]),
+        ("a.jsonl", '{"id": 1, "text": NaN}\n', ["row 1", "character 19"]),
         ("a.parquet", "id,text", ["not a whole Parquet file"]),
         ("a.xlsx", "id,text", ["not a readable xlsx"]),
         ("a.pdf", "", [".xlsx"]),
@@ -216,3 +218,35 @@ def test_kept_types_leave_codes_as_text(tmp_path):
 def test_a_report_is_not_taken_for_a_footer_of_totals(rows, tmp_path):
     [reports] = ReportTable(TableSource(write(tmp_path, "a.csv", f"id,text,n\n{rows}\n")), Columns(), {})
     assert reports.ids[0] == "Total"
+
+
+@pytest.mark.parametrize("last", ["total,1042,,1", "Total,1042,-,1"])
+def test_a_total_loss_in_the_last_row_is_a_report(last, tmp_path):
+    source = TableSource(write(tmp_path, "a.csv", f"damage,id,text,n\nslight,1041,A deer.,0\n{last}\n"))
+    [reports] = ReportTable(source, Columns(), {})
+    assert reports.ids == ["1041", "1042"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "2021-03-31 20:00 UTC+8",
+        "2021-03-31 20:00 utc +8",
+        "2021-03-31 17:30 (UTC+05:30)",
+        "2021-03-31 07:00:00 GMT−5",
+        "31/03/2021 8:00 PM GMT+08:00",
+        "31/03/2021 8:00 PM+08:00",
+        "Wed Mar 31 2021 20:00:00 GMT+0800",
+        "Wed, 31 Mar 2021 20:00:00 +0800",
+        "31-MAR-2021 12:00 UTC",
+    ],
+)
+def test_an_offset_is_read_as_people_mean_it(written):
+    assert parse_time(written) == datetime(2021, 3, 31, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize("line", ['{"text": "Driver "Secret" drank."}', '[{"text": "Secret"}]', '"Secret"'])
+def test_a_broken_json_line_is_not_quoted(line, tmp_path):
+    with pytest.raises(UserError, match="row 1") as error:
+        labelled(write(tmp_path, "a.jsonl", line))
+    assert "Secret" not in str(error.value)

@@ -30,7 +30,7 @@ class Delimited(Grid):
                 raise UserError(f"{self._path}: {error}. Is it a text file?") from None
             found[delimiter] = find_header(rows, expected)
         self.delimiter = max(found, key=lambda delimiter: found[delimiter][0])
-        self._take_header(found[self.delimiter][1])
+        self._take_header(found[self.delimiter][1], expected)
 
     def _all_rows(self) -> Iterator[Row]:
         number = 0

@@ -27,25 +27,32 @@ class Grid(ABC):
     @abstractmethod
     def _all_rows(self) -> Iterator[Row]: ...
 
-    def _take_header(self, header: Row | None) -> None:
+    def _take_header(self, header: Row | None, expected: Sequence[str]) -> None:
         if header is None:
             raise UserError(f"{self._path} is empty. It needs a header row and some reports.")
         self._header_row, self._header = header
         self.names = [unescape(str(cell).strip()) for cell in self._header]
         while not self.names[-1]:
             self.names.pop()
+        self._essential = {at for at, name in enumerate(self.names) if fold(name) in map(fold, expected)}
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
         width = len(self.names)
         body = (row for row in self._all_rows() if row[0] > self._header_row and any(map(_filled, row[1])))
         for (number, cells), following in pairwise(chain(body, [END])):
-            if cells == self._header or (following is END and _holds_totals(cells)):
+            if cells == self._header or (following is END and self._holds_totals(cells)):
                 continue
             if len(cells) < width or any(map(_filled, cells[width:])):
                 raise UserError(
                     f"{self._path}, row {number}: {len(cells)} cells under {width} column names. " + self._ragged_remedy
                 )
             yield number, [self._cell(cells[at]) for at in columns]
+
+    def _holds_totals(self, cells: Sequence[Any]) -> bool:
+        """A spreadsheet's footer: the word for it, and then only numbers, none of them an id or a narrative."""
+        label, *rest = (at for at, cell in enumerate(cells) if _filled(cell))
+        sums = [at not in self._essential and decimal_marks(str(cells[at])) for at in rest]
+        return fold(str(cells[label])).rstrip(":") in TOTALS and bool(sums) and all(sums)
 
     @abstractmethod
     def _cell(self, cell: Any) -> Any: ...
@@ -67,12 +74,6 @@ def find_header(rows: list[Row], expected: Sequence[str]) -> tuple[tuple[int, in
     width = len(rows[at][1])
     agreeing = Counter(len(cells) for _, cells in rows[at:])[width]
     return (max(named), agreeing if width > 1 or max(named) else 0, filled[at]), rows[at]
-
-
-def _holds_totals(cells: Sequence[Any]) -> bool:
-    """A spreadsheet's footer: the word for it, and then only numbers, so it has no narrative to lose."""
-    label, *rest = (str(cell) for cell in cells if _filled(cell))
-    return fold(label).rstrip(":") in TOTALS and bool(rest) and all(map(decimal_marks, rest))
 
 
 def _filled(cell: Any) -> bool:

@@ -34,12 +34,16 @@ class JsonLines:
             try:
                 record = orjson.loads(line)
             except orjson.JSONDecodeError as error:
-                record = f"at {line[error.pos : error.pos + 12].strip()!r}: {error.msg}"
+                raise self._not_an_object(number, f"at character {error.pos + 1}: {error.msg}") from None
             if not isinstance(record, dict):
-                raise UserError(
-                    f"{self._source.path}, row {number}: not a JSON object ({str(record)[:80]}). "
-                    "JSON Lines has one whole object on each line."
-                )
+                raise self._not_an_object(number, f"it is a {type(record).__name__}")
             for key in [key for key, value in record.items() if isinstance(value, dict)]:
                 record |= {f"{key}.{inner}": value for inner, value in record[key].items()}
             yield number, record
+
+    def _not_an_object(self, number: int, problem: str) -> UserError:
+        """The line is not quoted, as it holds a narrative."""
+        return UserError(
+            f"{self._source.path}, row {number}: not a JSON object ({problem}). "
+            "JSON Lines has one whole object on each line."
+        )

@@ -27,7 +27,7 @@ class Workbook(Grid):
             asked = f", and none named {source.sheet!r}" if source.sheet else ""
             raise UserError(f"{source.path} has the sheets {filled}{asked}. Choose one with --sheet.")
         self._sheet = sheets[chosen[0]]
-        self._take_header(find_header(list(islice(self._all_rows(), HEADER_WITHIN)), expected)[1])
+        self._take_header(find_header(list(islice(self._all_rows(), HEADER_WITHIN)), expected)[1], expected)
 
     def _all_rows(self) -> Iterator[Row]:
         return enumerate(self._sheet.iter_rows(), 1)
