@@ -54,7 +54,7 @@ def evaluate(
     precision: Annotated[float, Option(min=0, max=1, help="And for this precision, with its review budget.")] = 0.9,
     backend: Backend = "auto",
 ) -> None:
-    """Measure a bundle on labelled reports.
+    """Measure a bundle on labelled reports that it was not trained on.
 
     Example: calibrant evaluate bundle labelled.csv --html report.html
     """
@@ -92,6 +92,7 @@ def aggregate(
     plot: Annotated[Path | None, Option(help="Write a trend plot: .svg, .png or .html.")] = None,
     weight: Annotated[str | None, Option(help="The column of sampling weights, in place of the bundle's.")] = None,
     bundle: Annotated[list[Path] | None, Option(help="The bundle behind a file that is not Parquet.")] = None,
+    time_zone: Annotated[str, Option(help="Where months and years begin, such as Asia/Shanghai.")] = "UTC",
 ) -> None:
     """Add scores up into expected counts and rates, with 90% intervals.
 
@@ -111,10 +112,10 @@ def aggregate(
     if plot:
         trend.check_plottable(plot)
     cards = [load_bundle(path).card() for path in bundle or []]
-    result = aggregation.aggregate(read(scored), keys, read(labels) if labels else None, weight, cards)
-    write_table(out, result.table.schema, [result.table])
+    result = aggregation.aggregate(read(scored), keys, read(labels) if labels else None, weight, cards, time_zone)
     if plot:
         trend.write_trend(plot, result.table, keys)
+    write_table(out, result.table.schema, [result.table])
     terminal.show_notes(result.notes)
     terminal.say(f"Wrote {len(result.table):,} rows to {out}.")
 
@@ -150,4 +151,4 @@ def drift(
     terminal.show_notes(notes)
     for alert in map(orjson.loads, alerts):
         terminal.say(f"By row {alert['records']:,}: {alert['message']}")
-    terminal.say(f"Wrote {len(alerts)} alerts to {out}.")
+    terminal.say(f"Wrote {len(alerts)} alert{'s' * (len(alerts) != 1)} to {out}.")

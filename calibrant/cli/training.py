@@ -32,6 +32,8 @@ def init(
     else:
         raise UserError("Give a table to draft from, or --template road-crash.")
     if out:
+        if out.is_file() and out.read_bytes() not in (b"", schema.encode()):
+            raise UserError(f"{out} exists, and may hold your edits. Choose another --out, or remove it.")
         write_atomically(out, schema.encode())
         terminal.say(f"Wrote {out}. Read it through before training.")
     else:

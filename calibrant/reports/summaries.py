@@ -92,7 +92,7 @@ def show_update(update: Update) -> None:
         for name, c in update.comparisons.items()
     ]
     show_table(
-        ["variable", "kept", "labels", "log loss\nbefore", "after", "ECE\nbefore", "after"],
+        ["variable", "kept", "labels", "log loss\nold", "new", "ECE\nold", "new"],
         rows,
         "On held-out labels",
         words=2,

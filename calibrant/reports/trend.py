@@ -1,6 +1,7 @@
 """The plot of an aggregate: a panel for each variable, with rates and their intervals."""
 
 import math
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -72,4 +73,13 @@ def write_trend(path: Path, table: pa.Table, keys: Sequence[str]) -> None:
         elif path.suffix.lower() == ".svg":
             scratch.write_text(svg(figure), "utf-8")
         else:
-            figure.savefig(scratch, format="png", dpi=120)
+            _save_png(figure, scratch)
+
+
+def _save_png(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph .* missing")
+        try:
+            figure.savefig(path, format="png", dpi=120)
+        except UserWarning:
+            raise UserError("The font of PNG plots lacks letters in your names. Give --plot a .svg or .html.") from None

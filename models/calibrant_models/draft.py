@@ -14,14 +14,16 @@ from calibrant_models.encoders.weights import encoder_file
 from calibrant_models.errors import UserError
 from calibrant_models.review.sheet import REASON
 from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, UNKNOWN_NAME, Schema, Text, fold
-from calibrant_models.tables.cells import TRUTH, BadCell, is_missing, label_key, parse_text
+from calibrant_models.tables.cells import NEITHER, TRUTH, BadCell, is_missing, label_key, parse_text
 from calibrant_models.tables.labelled import REVIEW_WEIGHT
 from calibrant_models.tables.reader import Table
 from calibrant_models.tables.reports import REVIEW_ROW, join_text
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.times import parse_time
 
+HEADING = "# A draft: describe what you want predicted. Remove the rest, or move it to keep.\n"
 MOST_CLASSES = 40
+MOST_STRAYS = 0.02  # as a share of a column's yeses and noes; more are taken for a class
 TEXTS_TO_TRY = 5000
 ID_NAME = re.compile(r"id$|^id|number$|no\.?$|key$|ref|编号|番号")
 NUMERIC = re.compile(r"[-+\d.,']+(e[-+]?\d+)?")
@@ -65,7 +67,8 @@ def draft_schema(source: TableSource, template_name: str | None = None) -> str:
         rest = [name for name in rest if name not in variables]
     if rest:
         blocks[0] += f"# Other columns, for keep = [...] or weight: {', '.join(map(repr, rest))}\n"
-    drafted = "\n".join(["# A draft: remove what you do not want predicted, and describe the rest.\n", *blocks])
+        blocks[0] += '# One that is only ticked or blank can be a binary variable, with codes = { "" = "no" }.\n'
+    drafted = "\n".join([HEADING, *blocks])
     Schema.model_validate(tomllib.loads(drafted))
     return drafted
 
@@ -110,11 +113,15 @@ def _variable(name: str, column: Sequence[str]) -> str | None:
     values = [value for value in column if value and label_key(value) != UNKNOWN_NAME]
     counts = Counter(map(label_key, values))
     spelling = {label_key(value): value for value, _ in reversed(Counter(values).most_common())}
-    if counts and counts.keys() <= TRUTH.keys():
-        if not 0 < (share := sum(TRUTH[key] * n for key, n in counts.items()) / len(values)) < 1:
+    truths = [TRUTH[key] for key in counts.elements() if key in TRUTH]
+    strays = {spelling[key]: n for key, n in counts.items() if key not in TRUTH and key not in NEITHER}
+    if truths and sum(strays.values()) <= MOST_STRAYS * len(truths) and not any(map(NUMERIC.fullmatch, strays)):
+        if not 0 < (share := sum(truths) / len(truths)) < 1:
             return None
         fields: dict[str, Any] = {"kind": "binary"}
         summary = f"{share:.1%} yes"
+        if strays:
+            summary += f"\n# Neither yes nor no; correct them, or give their meaning in `codes`: {strays!r:.200}"
     elif 2 <= len(counts) <= min(MOST_CLASSES, len(values) / 2) and not all(map(NUMERIC.fullmatch, counts)):
         fields = {"kind": "choice", "classes": [spelling[key] for key, _ in counts.most_common()]}
         summary = "classes hold " + ", ".join(f"{n / len(values):.1%}" for _, n in counts.most_common())

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import feather
 
 from calibrant_models.card import parquet_metadata
+from calibrant_models.encoders.text import MOST_FOREIGN_SHARE
 from calibrant_models.files import atomic_file, lock_or_refuse
 from calibrant_models.progress import Progress, silent
 from calibrant_models.scoring import Model
@@ -38,7 +40,7 @@ def score_file(
 ) -> ScoreSummary:
     check_writable(out)
     table = ReportTable(source, model.bundle.schema.columns, model.bundle.kept)
-    sizes = [len(reports.texts) for reports in table]  # a bad cell stops the run now, not hours into it
+    sizes, notes = _survey(table)
     check_writable(out, sum(sizes))
     folder, stat = out.with_name(f".{out.name}.partial"), source.path.stat()
     with lock_or_refuse(folder / "lock", f"Another run is writing {out}. Wait for it, or choose another --out."):
@@ -63,7 +65,27 @@ def score_file(
         write_table(out, columns.with_metadata(parquet_metadata([model.card])), pieces())
         model.card.remember()
         shutil.rmtree(folder)
-    return ScoreSummary(sum(sizes), statuses, truncated[True], resumed, table.notes)
+    if statuses["unreadable"] > MOST_FOREIGN_SHARE * sum(sizes):
+        notes.append(
+            f"Unreadable texts have no words that {model.bundle.schema.text.encoder} knows, or too few. "
+            "Check --text-column; another language needs a bundle that was trained on it."
+        )
+    return ScoreSummary(sum(sizes), statuses, truncated[True], resumed, notes)
+
+
+def _survey(table: ReportTable) -> tuple[list[int], list[str]]:
+    """Each piece's size, and notes. A bad cell stops the run now, not hours into it."""
+    pieces = [np.fromiter(map(hash, reports.ids), np.int64) for reports in table]
+    hashes, notes = np.concatenate([np.zeros(0, np.int64), *pieces]), list(table.notes)
+    hashes.sort()
+    if len(repeats := hashes[1:][hashes[1:] == hashes[:-1]]):
+        example = next(id_ for reports in table for id_ in reports.ids if hash(id_) == repeats[0])
+        notes.append(
+            f"Ids such as {example!r} come again, in {len(repeats):,} of the rows. Those are amended reports, and "
+            "aggregate counts only the last. If they are different reports, give --id-column for each column "
+            "that tells them apart."
+        )
+    return list(map(len, pieces)), notes
 
 
 def _forget_other_jobs(folder: Path, job: str) -> None:

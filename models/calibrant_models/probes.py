@@ -48,7 +48,7 @@ def settle_precision(bundle: Bundle, ids: Sequence[Ints]) -> Bundle:
 def check_probes(bundle: Bundle, reader: TextReader, backend: Backend) -> float:
     """The largest difference in any probe's probabilities. Raises if the backend is out of tolerance."""
     if backend.precision == "bf16" and not bundle.probes.allows_bf16:
-        raise BackendUnavailable("bf16 moved this bundle's probabilities too far when it was trained")
+        raise BackendUnavailable("this bundle needs fp32, as bf16 moved its probabilities too far in training")
     try:
         found = embed(backend, reader.read(bundle.probes.texts).ids)
     except FloatingPointError as error:

@@ -142,3 +142,39 @@ def test_doctor_checks_and_times_each_backend(cli, bundle):
         " ok " in lines[name] and "texts/s" in lines[name] for name in ("openvino", "openvino-fp32", "torch-cpu")
     )
     assert {"tensorrt", "torch-cuda"} <= lines.keys()
+
+
+def test_init_takes_a_slip_among_yeses_and_noes_for_a_slip_and_train_names_it(cli, encoder, tmp_path):
+    cells = {"drunk": ["Yse", "不详", *["Yes", "No"] * 99], "belt": ["yes", "no", "loose", "no"] * 50}
+    save(pa.table({"text": [f"Crash number {n} on the road." for n in range(200)], **cells}), tmp_path / "a.csv")
+    cli("init", "a.csv", "--out", "s.toml")
+    drafted = (tmp_path / "s.toml").read_text()
+    assert [each["kind"] for each in tomllib.loads(drafted)["variables"].values()] == ["binary", "choice"]
+    assert "{'Yse': 1}" in drafted
+    assert "'Yse'" in cli("train", "s.toml", "a.csv", "--frozen", "--encoder", encoder, "--out", "b", status=2).err
+
+
+def test_init_leaves_an_edited_schema_alone(cli, tmp_path):
+    command = ["init", "--template", "road-crash", "--out", "s.toml"]
+    cli(*command)
+    cli(*command)
+    (tmp_path / "s.toml").write_text("# mine")
+    assert "edits" in cli(*command, status=2).err and (tmp_path / "s.toml").read_text() == "# mine"
+
+
+def test_score_tells_of_repeated_ids_and_of_texts_in_another_language(cli, bundle, tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n7,It rolled over.\n8,车辆侧翻。\n7,A deer.\n")
+    said = cli("score", bundle, "a.csv", "--out", "out.csv").err
+    assert "'7' come again, in 1 of the rows" in said and "another language" in said
+
+
+def test_aggregate_cuts_years_in_the_zone_asked_for_and_draws_no_unreadable_png(cli, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "id,time,bundle,scored_at,status,酒驾_calibrated_prob\na,2024-01-01T02:00:00+08:00,b1,2024-03-01,ok,0.1\n"
+    )
+    command = ["aggregate", "a.csv", "--by", "year", "--out", "out.jsonl"]
+    assert ".svg" in cli(*command, "--plot", "a.png", status=2).err and not (tmp_path / "out.jsonl").exists()
+    assert "Asia/Shanghai" in cli(*command, "--time-zone", "Mars", status=2).err
+    for zone, year in (("UTC", 2023), ("Asia/Shanghai", 2024)):
+        cli(*command, "--time-zone", zone)
+        assert json.loads((tmp_path / "out.jsonl").read_text())["year"] == year

@@ -97,7 +97,7 @@ def test_a_report_scored_twice_counts_once_as_its_later_self_and_the_new_bundle_
     assert sum(row["reports"] + row["unscored"] for row in (december, january, february)) == 3000
     assert (december["month"], december["bundles"].split()) == ("2025-12", [first["bundle"][0].as_py(), "newer"])
     assert (february["rate"], february["bundles"]) == (0.5, "newer")
-    assert all(words in " ".join(result.notes) for words in ("4,000 earlier scorings", "2 bundles", "--bundle"))
+    assert all(words in " ".join(result.notes) for words in ("out 4,000 of", "2 bundles", "--bundle"))
 
 
 def test_labels_correct_a_drifted_rate(scored, tmp_path):

@@ -52,7 +52,9 @@ def aggregate(
     labels: TableSource | None = None,
     weight: str | None = None,
     cards: Sequence[Card] = (),
+    time_zone: str = "UTC",
 ) -> Aggregate:
+    """Months and years begin at midnight in `time_zone`."""
     if len(set(map(fold, [*by, *FIGURES]))) < len(by) + len(FIGURES):
         raise UserError(f"--by {' '.join(by)} names a column twice, or one of the output's own: {', '.join(FIGURES)}.")
     with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
@@ -64,7 +66,8 @@ def aggregate(
             "autoinstall_known_extensions": False,
         }
         with duckdb.connect(config=settings) as db:
-            db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET enable_external_file_cache = false")
+            _set_time_zone(db, time_zone)
+            db.execute("SET enable_progress_bar = false; SET enable_external_file_cache = false")
             scored = open_scored(db, source, by, weight, cards, Path(scratch))
             keys, notes = [f"k{at}" for at in range(len(by))], keep_latest(db, source, scored)
             key_types = db.sql(f"SELECT {', '.join([*keys, 'ok'])} FROM scored LIMIT 0").to_arrow_table().schema.types
@@ -89,6 +92,12 @@ def aggregate(
     return Aggregate(
         pa.Table.from_pylist(rows, pa.schema([*zip(by, key_types, strict=False), *FIGURES.items()])), notes
     )
+
+
+def _set_time_zone(db: duckdb.DuckDBPyConnection, name: str) -> None:
+    if not db.execute("SELECT 1 FROM pg_timezone_names() WHERE name = ?", [name]).fetchall():
+        raise UserError(f"--time-zone {name} is not known. Give a name such as Asia/Shanghai or America/New_York.")
+    db.execute("SET TimeZone = ?", [name])
 
 
 def _figures(scored: Scored, at: int, parts: list[Part], residuals: Floats | None) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def open_scored(
     periods = [key for key in by if fold(key) in PERIODS and not table.find(key)]
     if periods:
         own["time"] = table.require("time", f"Grouping by {periods[0]} needs it.")
-    remedy = "Group by a kept column, month or year."
+    remedy = "Group by month, year, or a column that was in the schema's `keep` when the bundle was trained."
     own |= {f"k{at}": table.require(key, remedy) for at, key in enumerate(by) if key not in periods}
     own |= {f"p{at}": quantity.column for at, quantity in enumerate(quantities)}
     if files:

@@ -38,7 +38,7 @@ def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scor
         QUALIFY row_number() OVER (PARTITION BY id ORDER BY scored_at DESC) = 1"""
     )
     [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
-    return [f"{extra:,} earlier scorings of reports that were scored again are left out."] if extra else []
+    return [f"Only the last scoring of each id counts, which leaves out {extra:,} of the rows."] if extra else []
 
 
 def _check(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> None:

@@ -42,7 +42,7 @@ def conflict_notes(schema: Schema, ids: Sequence[str], texts: Sequence[str], lab
             conflicts += [f"{ids[rows[0]]} and {ids[rows[1]]} ({', '.join(names[:3])})"] if names else []
     if not conflicts:
         return []
-    return [f"{len(conflicts):,} duplicate texts have conflicting labels, such as {'; '.join(conflicts[:3])}."]
+    return [f"Duplicate texts with conflicting labels: {len(conflicts):,}, such as {'; '.join(conflicts[:3])}."]
 
 
 def doubtful_labels(ids: Sequence[str], p: Floats, y: Ints, outcomes: Sequence[str]) -> list[str]:

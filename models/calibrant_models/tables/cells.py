@@ -22,6 +22,7 @@ TRUTH = {
     **dict.fromkeys(("1", "yes", "y", "true", "t", "是"), 1),
     **dict.fromkeys(("0", "no", "n", "false", "f", "否"), 0),
 }
+NEITHER = dict.fromkeys(("不详", "未知", "不明"), UNKNOWN)  # beside 是 and 否
 GROUPED = {
     "point": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
     "comma": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
@@ -140,7 +141,7 @@ class LabelParser:
     def __init__(self, name: str, variable: Variable) -> None:
         self._outcomes: tuple[str | bool, ...] = (False, True) if variable.binary else variable.classes
         meanings = {UNKNOWN_NAME: UNKNOWN} | {outcome: code for code, outcome in enumerate(variable.outcomes)}
-        self._codes = dict.fromkeys(MISSING, UNKNOWN) | (TRUTH if variable.binary else {})
+        self._codes = dict.fromkeys(MISSING, UNKNOWN) | (TRUTH | NEITHER if variable.binary else {})
         self._codes |= {label_key(outcome): code for outcome, code in meanings.items()}
         self._codes |= {label_key(code): meanings[meaning] for code, meaning in variable.codes.items()}
         self._problem = (
