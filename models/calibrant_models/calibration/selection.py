@@ -44,10 +44,7 @@ def fit_calibration(
     folds = stratified_folds(codes)
     fits = {name: _cross_fit(name, z, codes, w, folds) for name in candidates} if len(z) >= FOLDS else {}
     losses = {name: _held_out_losses(maps, z, codes, w, folds) for name, maps in fits.items()}
-    chosen = candidates[0]
-    if losses:
-        best = min(losses.values(), key=lambda loss: float(w @ loss))
-        chosen = next(name for name in candidates if not clearly_worse(losses[name], best, w, 1))
+    chosen = _simplest_that_will_do(losses, w) if losses else candidates[0]
     fitted = FITTERS[chosen](z, codes, w)
     p, eta = fitted.apply(z), None
     if not binary and keep_top_class:
@@ -94,6 +91,14 @@ def _candidates(method: str, binary: bool, counts: Ints, *, partial: bool) -> li
         return ["identity"]
     # Isotonic regression needs every row's class, and enough of each outcome.
     return allowed[:-1] if partial or np.sort(counts)[-2] < FEW else allowed
+
+
+def _simplest_that_will_do(losses: dict[str, Floats], w: Floats) -> str:
+    """Isotonic must win by two standard errors: among many variables one wins by luck, and then costs the most."""
+    ranked = sorted(losses, key=lambda name: float(w @ losses[name]))
+    if ranked[0] == "isotonic" and ranked[1:] and not clearly_worse(losses[ranked[1]], losses["isotonic"], w, 2):
+        del ranked[0]
+    return next(name for name in losses if not clearly_worse(losses[name], losses[ranked[0]], w, 1))
 
 
 def _cross_fit(method: str, z: Floats, codes: Ints, w: Floats, folds: Ints) -> list[Map]:

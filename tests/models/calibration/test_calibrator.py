@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.intervals import TRUTHS, probability_coverage
 from calibrant import Calibrator, UserError, metrics
+from calibrant_models.calibration import selection
 
 pytestmark = pytest.mark.filterwarnings("ignore:Too few", "ignore:The temperature")
 BINARY = ["auto", "identity", "temperature", "platt", "isotonic"]
@@ -198,3 +199,10 @@ def test_the_core_imports_no_encoder_or_kafka_library():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "calibrant.metrics" in loaded
     assert not loaded & {"openvino", "onnx", "tokenizers", "torch", "aiokafka", "faust", "huggingface_hub"}
+
+
+@pytest.mark.parametrize(("standard_errors", "chosen"), [(1.5, "temperature"), (2.5, "isotonic")])
+def test_isotonic_must_win_by_two_standard_errors(standard_errors, chosen):
+    gains = np.tile([1.0, -1.0], 50) + standard_errors / 10
+    losses = {"temperature": np.full(100, 2.0), "isotonic": 2 - gains}
+    assert selection._simplest_that_will_do(losses, np.ones(100)) == chosen
