@@ -32,9 +32,13 @@ class Broker:
     def bootstrap(self) -> str:
         return f"127.0.0.1:{self.port}"
 
+    @property
+    def _formatted(self) -> bool:
+        return (self.data / "logs" / "meta.properties").exists()
+
     def start(self) -> None:
         self.data.mkdir(parents=True, exist_ok=True)
-        if (self.data / "logs" / "meta.properties").exists():
+        if self._formatted:
             self._retire_last_run()
         self._launch(self._properties() | self.settings)
 
@@ -64,7 +68,7 @@ class Broker:
         java, path = java_command(), self.data / "server.properties"
         path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()), "utf-8")
         with self.log.open("wb") as output:
-            if not (self.data / "logs" / "meta.properties").exists():
+            if not self._formatted:
                 cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
                 formatting = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", path.name]
                 subprocess.run([*java, *formatting], stdout=output, stderr=output, cwd=self.data, check=False)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import orjson
@@ -80,9 +81,9 @@ def _id_parts(table: ReportTable, chunk: Chunk, names: tuple[str, ...], ids: lis
 
 def _labels(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:
     data = read_labelled(table, schema)
-    parsers = {name: LabelParser(name, variable) for name, variable in schema.variables.items()}
+    spell = {name: cache(LabelParser(name, variable).spelling) for name, variable in schema.variables.items()}
     for id_, codes, weight in zip(_ids(table, data.reports), data.labels.tolist(), data.weights.tolist(), strict=True):
-        labels = {name: parsers[name].spelling(code) for name, code in zip(parsers, codes, strict=True) if code >= 0}
+        labels = {name: spell[name](code) for name, code in zip(spell, codes, strict=True) if code >= 0}
         if labels:
             yield {"id": id_, **labels, **({"weight": weight} if data.weighted or not weight else {})}
 

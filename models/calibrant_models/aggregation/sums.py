@@ -57,11 +57,12 @@ def _check(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -
 
 def sum_groups(db: duckdb.DuckDBPyConnection, keys: list[str], quantities: int) -> dict[Key, list[Part]]:
     terms = ("w * {p}", "w * w * {p} * (1 - {p})", "w * {p} * (1 - {p})", "w * {p} * (1 - {p}) * ln({p} / (1 - {p}))")
-    sums = [f"sum({term.format(p=f'p{at}')}) FILTER (ok)" for at in range(quantities) for term in terms]
+    sums = [f"sum({term.format(p=f'p{at}')})" for at in range(quantities) for term in terms]
     grouping = ", ".join([*keys, "bundle"])
     query = (
-        f"SELECT {grouping}, count(*) FILTER (ok), count(*) FILTER (NOT ok), sum(w) FILTER (ok), {', '.join(sums)} "
-        f"FROM latest GROUP BY {grouping} ORDER BY {', '.join([*keys, 'min(scored_at)'])}"
+        f"SELECT {grouping}, count(*) FILTER (ok), count(*) FILTER (NOT ok), sum(w), {', '.join(sums)} "
+        "FROM (SELECT * REPLACE (CASE WHEN ok THEN w END AS w) FROM latest) "  # a FILTER on each sum costs far more
+        f"GROUP BY {grouping} ORDER BY {', '.join([*keys, 'min(scored_at)'])}"
     )
     if keys and len(db.sql(f"SELECT DISTINCT {', '.join(keys)} FROM latest LIMIT {MOST_GROUPS + 1}")) > MOST_GROUPS:
         raise UserError(f"--by makes more than {MOST_GROUPS:,} groups. Group by fewer or coarser columns.")

@@ -86,7 +86,7 @@ class ReportTable:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.id_columns, *self.text_columns, *self._fields.values(), *filter(None, [self._review_row])]
+        return [*self.id_columns, *filter(None, [self._review_row]), *self.text_columns, *self._fields.values()]
 
     def require_ids(self) -> None:
         if not self.id_columns and not self._review_row:
