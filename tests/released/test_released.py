@@ -1,0 +1,91 @@
+"""What a release stored must open whole, and give the values that the release gave.
+
+Release 0.1.0 wrote the files in v1/ from synthetic reports, and its own answers in expected.json. Never rewrite them.
+"""
+
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import calibrant
+from calibrant_models.aggregation.aggregate import aggregate
+from calibrant_models.bundle import load_bundle
+from calibrant_models.card import read_card
+from calibrant_models.monitoring.overview import overview
+from calibrant_models.monitoring.recovery import recalibrate_from_state
+from calibrant_models.monitoring.state import State
+from calibrant_models.tables.source import TableSource
+from calibrant_stream.decoding import runs
+from calibrant_stream.folder import Ledger, folder_columns
+
+EXPECTED = json.loads((Path(__file__).parent / "v1" / "expected.json").read_text())
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "v1", tmp_path / "v1")
+
+
+def test_a_bundle_keeps_its_ids_and_its_scores(stored):
+    model = calibrant.load(stored / "bundle", backend="openvino-fp32")
+    assert (model.bundle.id, model.bundle.model_id) == (EXPECTED["bundle"], EXPECTED["model"])
+    found = model.score(EXPECTED["texts"], list("abcde"), raw=True).drop_columns(["scored_at", "time"])
+    expected = pa.Table.from_pylist(EXPECTED["scores"], found.schema)
+    assert found.column_names == list(EXPECTED["scores"][0])
+    for row, wanted in zip(found.flatten().to_pylist(), expected.flatten().to_pylist(), strict=True):
+        assert row == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_card_and_a_records_header_agree_with_their_bundle(stored):
+    bundle, card = load_bundle(stored / "bundle"), read_card((stored / "card.json").read_bytes(), "card")
+    assert (card.key, card.spec, card.columns) == (bundle.id, bundle.schema, bundle.card().columns)
+    np.testing.assert_allclose(card.reference.quantiles, bundle.card().reference.quantiles, atol=1e-5)
+    record = json.loads((stored / "record.json").read_text())
+    headers = [(name, bytes.fromhex(value)) for name, value in record["headers"].items()]
+    [run] = runs([SimpleNamespace(value=record["value"].encode(), headers=headers)])
+    [row] = run.table(card.columns).to_pylist()
+    assert run.card == bundle.id
+    assert bundle.probabilities(run.logits)[0, 0] == pytest.approx(row["rollover_calibrated_prob"], abs=1e-12)
+
+
+def test_a_sink_folder_keeps_its_totals_and_its_place(stored):
+    folder = stored / "sink"
+    assert len(pq.read_table(folder)) == 150
+    assert folder_columns(folder) == load_bundle(stored / "bundle").card().raw_columns
+    for name, offset in EXPECTED["offsets"].items():
+        topic, partition = name.split("-")
+        assert Ledger(folder, topic, int(partition)).resume() == offset
+    for row, wanted in zip(aggregate(TableSource(folder), []).table.to_pylist(), EXPECTED["totals"], strict=True):
+        assert row == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("read_only", [True, False])
+def test_the_monitors_state_keeps_its_counts_windows_and_alerts(stored, read_only):
+    expected = EXPECTED["monitor"]
+    with closing(State(stored / "monitor.sqlite", read_only=read_only)) as state:
+        seen = overview(state, 1000)
+        assert (seen.alerts, state.offsets()) == (expected["alerts"], expected["offsets"])
+    assert seen.counts.items() >= expected["counts"].items()
+    assert {track.variable: track.figures.numbers() for track in seen.tracks} == {
+        name: pytest.approx(figures) for name, figures in expected["windows"].items()
+    }
+
+
+def test_a_bundle_can_be_recalibrated_from_its_monitor_and_stays_the_same_model(stored):
+    update = recalibrate_from_state(load_bundle(stored / "bundle"), stored / "monitor.sqlite", None)
+    update.bundle.save(stored / "bundle")
+    assert update.comparisons["icy_road"].adopted and load_bundle(stored / "bundle").model_id == EXPECTED["model"]
+
+
+@pytest.mark.parametrize("kind", ["binary", "multiclass"])
+def test_a_saved_calibrator_keeps_its_probabilities(stored, kind):
+    expected = EXPECTED["calibrators"][kind]
+    found = calibrant.Calibrator.load(stored / f"{kind}-calibrator.json").predict_proba(expected["z"])
+    np.testing.assert_allclose(found, expected["p"], rtol=1e-12)
