@@ -11,6 +11,7 @@ from scipy.special import expit, logit
 from benchmarks.ciss import BINARY, DATA, Trained, embeddings
 from benchmarks.output import show
 from calibrant import metrics
+from calibrant_models.monitoring.monitor import Scores
 from calibrant_models.monitoring.replay import replay
 from calibrant_models.monitoring.settings import MonitorSettings
 from calibrant_models.monitoring.shifts import shifts
@@ -20,7 +21,9 @@ ECE_LIMIT, ECE_WINDOW = 0.05, 500
 
 
 def alerts(card, p, labels):
-    found = replay(card, list(map(str, range(len(p)))), p, labels, np.ones(len(p)), SETTINGS)
+    rows = np.arange(len(p))
+    scores = Scores(card, list(map(str, rows)), rows, p, p, np.ones(len(p)), np.full(len(p), np.nan), rows < 0)
+    found = replay(scores, labels, SETTINGS)
     return [alert for alert in map(json.loads, found) if alert["state"] == "raised"]
 
 
@@ -79,6 +82,33 @@ def compare(trained):
     show(["detector", "shuffles with a false alarm", "median delay, shift +0.5", "shift +1.0"], rows)
 
 
+def doubled_classes(trained):
+    """After a quarter of the stream, a class that is seldom the answer takes twice its share of the labels.
+
+    It takes them from reports whose answer it is not, and never from the answer, so the top class looks as before.
+    """
+    card, rows = trained.bundle.card(), []
+    p = trained.bundle.probabilities(np.vstack([trained.logits[part] for part in ("calibration", "held out")]))
+    truth = np.vstack([trained.labels[part] for part in ("calibration", "held out")])
+    for name, outcome in (("injury", "serious"), ("injury", "moderate"), ("collision", "sideswipe_same")):
+        column, code = list(card.spec.variables).index(name), card.spec.variables[name].classes.index(outcome)
+        y, answers, delays = truth[:, column], p[:, card.spec.spans[name]].argmax(axis=1), []
+        others = (y >= 0) & (y != code) & (answers != code)
+        donors = others & (y != answers)
+        donors = donors if donors.sum() >= (y == code).sum() else others  # too few answers are wrong to give as many
+        for rng in map(np.random.default_rng, range(SHUFFLES)):
+            order, labels = rng.permutation(np.flatnonzero(y >= 0)), np.full(truth.shape, -1)
+            moved = donors & (rng.uniform(size=len(y)) < (y == code).sum() / donors.sum())
+            moved[order[: (calm := len(order) // 4)]] = False
+            labels[:, column] = np.where(moved, code, y)
+            found = alarms("Calibrant", card, p[order], labels[order]).get(name, [])
+            delays.append(min((at - calm for at in found if at > calm), default=np.inf))
+        rows.append(
+            [f"{name} = {outcome}", np.mean(y[y >= 0] == code), np.median(delays), int(np.isfinite(delays).sum())]
+        )
+    show(["class that doubles", "its share before", "median delay", f"found, of {SHUFFLES}"], rows)
+
+
 def other_streams(trained):
     bundle, card, rows = trained.bundle, trained.bundle.card(), []
     sgo = embeddings(bundle.encoder, pq.read_table(DATA / "sgo" / "old-form.parquet")["text"].to_pylist(), "sgo")
@@ -101,4 +131,5 @@ def other_streams(trained):
 if __name__ == "__main__":
     trained = Trained(sys.argv[1])
     other_streams(trained)
+    doubled_classes(trained)
     compare(trained)

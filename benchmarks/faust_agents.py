@@ -14,7 +14,7 @@ import orjson
 
 from benchmarks.no_encoder import model_without_encoder
 from calibrant_models.tables.json_rows import json_rows
-from calibrant_stream.config import read_config
+from calibrant_stream.config import Scorer, read_config
 from calibrant_stream.narratives import NarrativeReader
 from calibrant_stream.stamps import stamps
 
@@ -52,7 +52,7 @@ async def main(job, config, records):
     async def score(stream):
         """Calibrant's own batch arithmetic, so that only the plumbing differs."""
         model, out = model_without_encoder(config.bundle), app.topic(kafka.topic("calibrated"))
-        reader = NarrativeReader(model.card)
+        reader = NarrativeReader(model.card, Scorer())
         async for values in stream.take(config.scorer.batch_size, within=config.scorer.deadline_ms / 1000):
             reports = reader.reports([reader.read(value) for value in values])
             table, encoded = model.score_reports(reports, time.time_ns() // 1000)

@@ -91,6 +91,7 @@ def aggregate(
     labels: Annotated[Path | None, Option(help="A random labelled sample, to correct each group.")] = None,
     plot: Annotated[Path | None, Option(help="Write a trend plot: .svg, .png or .html.")] = None,
     weight: Annotated[str | None, Option(help="The column of sampling weights, in place of the bundle's.")] = None,
+    unweighted: Annotated[bool, Option("--unweighted", help="Count every report equally.")] = False,
     bundle: Annotated[list[Path] | None, Option(help="The bundle behind a file that is not Parquet.")] = None,
     time_zone: Annotated[str, Option(help="Where months and years begin, such as Asia/Shanghai.")] = "UTC",
 ) -> None:
@@ -106,13 +107,16 @@ def aggregate(
 
     if more and not by:
         raise UserError(f"Give one scored file or folder, not also {more[0]}.")
+    if weight and unweighted:
+        raise UserError("--weight and --unweighted contradict each other. Choose one.")
     keys = [*(by or []), *(more or [])]
     refuse_overwriting([out, plot], [scored, labels, *(bundle or [])])
     check_writable(out)
     if plot:
         trend.check_plottable(plot)
     cards = [load_bundle(path).card() for path in bundle or []]
-    result = aggregation.aggregate(read(scored), keys, read(labels) if labels else None, weight, cards, time_zone)
+    sample = read(labels) if labels else None
+    result = aggregation.aggregate(read(scored), keys, sample, "" if unweighted else weight, cards, time_zone)
     if plot:
         trend.write_trend(plot, result.table, keys)
     write_table(out, result.table.schema, [result.table])

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from calibrant_models.tables.source import DateOrder, DecimalMark, TableSource
+from calibrant_models.tables.source import DateOrder, DecimalMark, TableSource, check_time_format
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that train wrote.")]
-TablePath = Annotated[Path, Argument(metavar="TABLE", help="CSV, TSV, JSON Lines, Parquet or xlsx.")]
+TablePath = Annotated[Path, Argument(metavar="TABLE", help="CSV, TSV, JSON Lines, Parquet or Excel.")]
 ConfigPath = Annotated[Path, Argument(metavar="CONFIG", help="The service's TOML file.")]
 NewBundle = Annotated[Path, Option(help="The bundle folder to write.")]
 PolicyPath = Annotated[Path | None, Option(help="A TOML file of costs, to turn probabilities into actions.")]
@@ -29,11 +29,11 @@ def _reading(
         list[str] | None, Option(help="In place of the schema's. Repeat it to join several.")
     ] = None,
     date_order: Annotated[DateOrder | None, Option(help="For dates like 03/04/2021.")] = None,
+    time_format: Annotated[str | None, Option(help="Such as %Y%m%d%H%M, in place of the schema's.")] = None,
     decimal: Annotated[DecimalMark | None, Option(help="For numbers like 1,234.")] = None,
 ) -> Reading:
-    settings = TableSource(
-        Path(), encoding, sheet, tuple(id_column or ()), tuple(text_column or ()), date_order, decimal
-    )
+    columns, layout = (tuple(id_column or ()), tuple(text_column or ())), time_format and check_time_format(time_format)
+    settings = TableSource(Path(), encoding, sheet, *columns, date_order, decimal, layout)
     return lambda path: replace(settings, path=path)
 
 

@@ -21,12 +21,13 @@ def init(
     Example: calibrant init reports.csv --out schema.toml
     """
     from calibrant.reports import terminal
-    from calibrant_models import draft
+    from calibrant_models.drafting import draft
     from calibrant_models.files import refuse_overwriting, write_atomically
 
     refuse_overwriting([out], [table])
     if table:
-        schema = draft.draft_schema(read(table), template)
+        schema, notes = draft.draft_schema(read(table), template)
+        terminal.show_notes(notes)
     elif template:
         schema = draft.template(template)
     else:
@@ -127,7 +128,7 @@ def recalibrate(
 
     Example: calibrant recalibrate bundle fresh.csv --out bundle2
 
-    From the labels since the open alert: calibrant recalibrate bundle monitor.db --out bundle2
+    From the labels since each variable's open alert: calibrant recalibrate bundle monitor.db --out bundle2
     """
     from calibrant.reports import summaries, terminal
     from calibrant_models.bundle import check_replaceable, load_bundle

@@ -68,7 +68,8 @@ def run_demo(out: Path, bootstrap: str | None, prefix: str | None, real: tuple[P
 def _show_samples(schema: Schema, seen: Seen, narratives: list[Keyed]) -> None:
     by_id = dict(narratives)
     for record in seen.samples:
-        text = join_text(list(map(orjson.loads(by_id[record["id"].encode()]).get, schema.columns.text)))
+        sent = orjson.loads(by_id[record["id"].encode()])
+        text = join_text([sent.get(name) for name in schema.columns.text], schema.columns.text_width)
         scores = []
         for name, variable in list(schema.variables.items())[:VARIABLES_SAMPLED]:
             p, answer = record[name + CALIBRATED], record.get(f"{name}_answer")

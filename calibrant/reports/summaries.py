@@ -24,6 +24,8 @@ def show_evaluation(evaluation: Evaluation) -> None:
         rows.append(["mean of binary", "", "", figure(evaluation.macro_auc), "", "", "", *means])
     header = ["variable", "map", "rows", "AUC", "acc.", "Brier", "raw\nECE", "ECE", "noise\nfloor"]
     show_table(header, rows, f"Bundle {evaluation.bundle} on {evaluation.rows:,} reports", words=2)
+    if few := [name for name, v in evaluation.variables.items() if v.verdict == "too few labels to tell"]:
+        show_notes([f"There are too few labels to tell whether these are calibrated: {', '.join(few)}."])
     show_notes(
         [*evaluation.notes, *(f"{name}: {note}" for name, v in evaluation.variables.items() for note in v.notes)]
     )

@@ -12,6 +12,7 @@ from calibrant_kernels.jit import kernel
 
 FLOOR = 1e-7
 TAIL_TILT = 0.01
+DOUBT_TILT = 0.05  # of an answer's own doubt is added to the least, so that ranking survives a limit
 
 
 @kernel
@@ -95,4 +96,27 @@ def lookup(x: Floats, starts: Ints, knots: Floats, values: Floats) -> Floats:
             else:
                 share = (v - knots[at]) / (knots[at + one] - knots[at])
                 out[i, j] = values[at] + share * (values[at + one] - values[at])
+    return out
+
+
+@kernel
+def limit_certainty(p: Floats, doubts: Floats, floor: float) -> Floats:
+    """Mix each row with the uniform one, until its answer has its least doubt and each class has the floor.
+
+    `doubts` holds that of no and of yes for one column, and otherwise one for any class. The order of classes in a
+    row is kept, and so is that of the rows' confidences.
+    """
+    n, k = p.shape
+    out = p.copy()
+    for i in range(n):
+        if k == 1:
+            out[i, 0] = min(max(p[i, 0], doubts[0] + DOUBT_TILT * p[i, 0]), 1 - doubts[1] - DOUBT_TILT * (1 - p[i, 0]))
+            continue
+        top, least, even = p[i].max(), p[i].min(), 1 / k
+        excess = top - (1 - doubts[0] - DOUBT_TILT * (1 - top))
+        share = max(
+            excess / (top - even) if excess > 0 else 0.0, (floor - least) / (even - least) if least < floor else 0.0
+        )
+        for j in range(k):
+            out[i, j] += share * (even - p[i, j])
     return out

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,20 @@ from safetensors.numpy import load, save
 from calibrant_kernels.arrays import Floats
 from calibrant_models.calibration.fitted import Calibration
 from calibrant_models.card import Card, Reference
+from calibrant_models.encoders.extent import Extent
+from calibrant_models.encoders.familiarity import Vocabulary
 from calibrant_models.encoders.head import Head
+from calibrant_models.encoders.language import has_other_script
+from calibrant_models.encoders.text import TextReader
 from calibrant_models.encoders.weights import Architecture, EncoderWeights
 from calibrant_models.errors import UserError
 from calibrant_models.files import atomic_folder
 from calibrant_models.policy import Policy
-from calibrant_models.schema import Schema
-from calibrant_models.stored import FloatArray, Stored, check_format
+from calibrant_models.schema import DEFAULT_ENCODER, Schema
+from calibrant_models.stored import FloatArray, IntArray, Stored, check_format
 from calibrant_models.tables.kept import KeptType
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, REPORT = "manifest.json", "report.html"
 FILES = (
     "tokenizer.json",
@@ -33,6 +37,7 @@ FILES = (
     "calibrators.json",
     "probes.json",
     "reference.json",
+    "training.json",
 )
 REFERENCE_ROWS = 2000
 QUANTILES = 100
@@ -43,7 +48,15 @@ class Probes(Stored):
 
     texts: tuple[str, ...]
     embeddings: FloatArray
-    allows_bf16: bool = True
+    allows_bf16: bool | None = None  # None until bf16 has been tried on real reports
+
+
+class TrainingTexts(Stored):
+    """What is known of the texts that the bundle was fitted on. Bundles of format 1 know nothing."""
+
+    vocabulary: Vocabulary | None = None
+    extent: Extent | None = None  # for a frozen encoder
+    fingerprints: IntArray | None = None
 
 
 class HeldOut(Stored):
@@ -52,6 +65,7 @@ class HeldOut(Stored):
     logits: FloatArray
     unscored_share: float
     large_weight: float
+    group_spreads: dict[str, FloatArray] = {}  # for each column that reports can be grouped by, of each probability
 
     @classmethod
     def sample(cls, logits: Floats, weights: Floats, unscored_share: float) -> "HeldOut":
@@ -70,6 +84,7 @@ class Bundle:
     probes: Probes
     held_out: HeldOut
     figures: dict[str, Any]  # how it was made, and how it did
+    training: TrainingTexts = field(default_factory=TrainingTexts)
     stored_manifest: bytes | None = None  # as read, so that the id never depends on how this release writes
 
     @cached_property
@@ -83,6 +98,14 @@ class Bundle:
     @property
     def model_id(self) -> str:
         return str(orjson.loads(self.manifest)["model"])
+
+    def reader(self) -> TextReader:
+        # Without a vocabulary, an English encoder and a schema in Latin letters are all that tell of the reports.
+        latin = self.schema.text.encoder == DEFAULT_ENCODER and not has_other_script(self.schema.model_dump_json())
+        vocabulary = self.training.vocabulary
+        return TextReader(
+            self.encoder.tokenizer_json, self.schema.text, vocabulary, latin_only=latin and not vocabulary
+        )
 
     def probabilities(self, logits: Floats) -> Floats:
         """Calibrated, in the layout of the logits."""
@@ -107,6 +130,7 @@ class Bundle:
             policy=policy,
             reference=reference,
             shared_error=errors,
+            group_spreads=self.held_out.group_spreads,
         )
 
     def save(self, path: Path, report: str | None = None) -> None:
@@ -128,6 +152,7 @@ class Bundle:
             orjson.dumps({name: each.model_dump() for name, each in self.calibrations.items()}),
             self.probes.model_dump_json().encode(),
             self.held_out.model_dump_json().encode(),
+            self.training.model_dump_json().encode(),
         )
         return dict(zip(FILES, contents, strict=True))
 
@@ -176,15 +201,21 @@ def load_bundle(path: Path) -> Bundle:
     try:
         schema, calibrators = Schema.model_validate(manifest["schema"]), orjson.loads(verified("calibrators.json"))
         architecture = Architecture(**orjson.loads(verified("encoder.json")))
+        probes, training = Probes.model_validate_json(verified("probes.json")), TrainingTexts()
+        if version > 1:
+            training = TrainingTexts.model_validate_json(verified("training.json"))
+        elif probes.allows_bf16:  # format 1 said so whether or not it had been tried
+            probes = probes.model_copy(update={"allows_bf16": None})
         return Bundle(
             schema,
             manifest["kept"],
             EncoderWeights(architecture, load(verified("encoder.safetensors")), verified("tokenizer.json").decode()),
             Head(**load(verified("head.safetensors"))),
             {name: Calibration.model_validate(calibrators[name]) for name in schema.variables},
-            Probes.model_validate_json(verified("probes.json")),
+            probes,
             HeldOut.model_validate_json(verified("reference.json")),
             manifest["figures"],
+            training,
             stored,
         )
     except UserError:

@@ -1,4 +1,4 @@
-"""The user's cache: Kafka's jars, TensorRT engines and bundles' cards."""
+"""The user's cache: Kafka's jars and TensorRT engines."""
 
 import os
 from pathlib import Path

@@ -1,22 +1,21 @@
 """What readers of scores need to know of the bundle and policy behind them, without having either."""
 
-from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 import orjson
 import pyarrow as pa
 from pydantic import ConfigDict, Field
 
-from calibrant_models.cache import cache_folder
 from calibrant_models.columns import output_columns
-from calibrant_models.files import write_atomically
 from calibrant_models.policy import Policy, Rule
 from calibrant_models.schema import Schema
 from calibrant_models.stored import FloatArray, Stored, check_format
 from calibrant_models.tables.kept import KeptType
 
-FORMAT = 1
+FORMAT = 2
 FORMAT_KEY, CARDS_KEY = b"calibrant.format", b"calibrant.cards"
+ROWS_OF_KEY = b"calibrant.rows_of"  # where a file's ids are row numbers, a digest of the table that they number
 
 
 class Reference(Stored):
@@ -40,6 +39,7 @@ class Card(Stored):
     policy: Policy | None
     reference: Reference
     shared_error: FloatArray  # probability columns × 2 × 2
+    group_spreads: dict[str, FloatArray] = {}
 
     @cached_property
     def policy_id(self) -> str | None:
@@ -61,23 +61,15 @@ class Card(Stored):
     def raw_columns(self) -> pa.Schema:
         return output_columns(self.spec, self.kept, self.policy, raw=True)
 
-    def remember(self) -> None:
-        """Leave a copy in the user's cache, for scored files whose format has no room for one."""
-        with suppress(OSError):
-            write_atomically(cache_folder("cards") / f"{self.bundle}.json", self.model_dump_json().encode())
-
 
 def read_card(content: bytes, place: object) -> Card:
     check_format(place, orjson.loads(content).get("format"), FORMAT)
     return Card.model_validate_json(content)
 
 
-def recall(bundle: str) -> Card | None:
-    with suppress(OSError):
-        if bundle.isalnum():
-            path = cache_folder("cards") / f"{bundle}.json"
-            return read_card(path.read_bytes(), path)
-    return None
+def card_beside(table: Path) -> Path:
+    """Where the card lies for a scored file whose format has no room for one."""
+    return table.with_name(f"{table.name}.card.json")
 
 
 def parquet_metadata(cards: list[Card]) -> dict[bytes, bytes]:

@@ -1,5 +1,6 @@
 """The columns of scored reports, under the same names in Kafka, in files and in Python."""
 
+import re
 from collections import Counter
 
 import pyarrow as pa
@@ -11,6 +12,12 @@ from calibrant_models.tables.kept import TIMESTAMP
 from calibrant_models.tables.reports import Kept, field_schema
 
 CALIBRATED, RAW = "_calibrated_prob", "_prob"
+WEIGHT_COLUMN = "weight_column"  # in a scored file that is not Parquet: the name of its sampling weights, if any
+WEIGHT_NAME = re.compile(r"weight|wgt|wt$|^w$|expansion|权重|重み")
+
+
+def may_be_weight(name: str) -> bool:
+    return bool(WEIGHT_NAME.search(fold(name)))
 
 
 def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bool) -> pa.Schema:

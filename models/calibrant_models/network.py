@@ -1,6 +1,7 @@
 """From narratives to logits: tokenizer, encoder and head."""
 
 import logging
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,9 @@ from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.encoders.backend import Backend, embed
 from calibrant_models.encoders.choice import open_backend
-from calibrant_models.encoders.text import TextReader
+from calibrant_models.encoders.text import NO_TOKENS
 from calibrant_models.overlap import in_steps
-from calibrant_models.probes import check_probes
+from calibrant_models.probes import ROWS_TO_TRY, PrecisionTrial, check_probes
 from calibrant_models.progress import Progress
 from calibrant_models.status import Status
 
@@ -32,19 +33,21 @@ class Encoded:
     def ok(self) -> Bools:
         return np.asarray(self.status == Status.OK)
 
+    @property
+    def placeholders(self) -> Bools:
+        return np.asarray(self.status == Status.PLACEHOLDER)
+
 
 class Network:
     """Safe to call from several threads, which is how tokenizing overlaps encoding."""
 
-    def __init__(self, bundle: Bundle, backend: str | Backend = "auto") -> None:
-        """`backend` is a name, or one that is already open on the same encoder."""
-        self._bundle = bundle
-        self.reader = TextReader(bundle.encoder.tokenizer_json, bundle.schema.text)
-        if isinstance(backend, str):
-            backend = open_backend(backend, bundle.encoder, self._check)
-        else:
-            self._check(backend)
-        self.backend = backend
+    def __init__(self, bundle: Bundle, backend: str = "auto") -> None:
+        self._bundle, self.reader = bundle, bundle.reader()
+        self.backend = open_backend(backend, bundle.encoder, self._check)
+        self._trial, self._trial_lock = None, threading.Lock()
+        if self.backend.precision == "bf16" and bundle.probes.allows_bf16 is None:
+            self._trial = PrecisionTrial(bundle, self.backend)
+            self.backend = self._trial.exact
         log.info("Scoring with %s", self.backend.name)
 
     def check(self) -> float:
@@ -53,8 +56,22 @@ class Network:
 
     def encode(self, texts: Sequence[str | None]) -> Encoded:
         tokens = self.reader.read(texts)
-        embeddings = embed(self.backend, tokens.ids)
+        embeddings = self.embed(tokens.ids)
+        if extent := self._bundle.training.extent:
+            tokens.status[(tokens.status == Status.OK) & ~extent.holds(embeddings)] = Status.UNFAMILIAR
         return Encoded(embeddings, self._bundle.head.logits(embeddings), tokens.status, tokens.truncated)
+
+    def embed(self, ids: Sequence[Ints]) -> Floats:
+        """While bf16 is on trial, every result is in fp32."""
+        with self._trial_lock:
+            tried = self._trial.take(ids) if self._trial else {}
+            if self._trial and self._trial.finished:
+                self.backend, self._trial = self._trial.reduced if self._trial.passed else self._trial.exact, None
+                log.info("Having tried bf16 on %d reports, scoring with %s", ROWS_TO_TRY, self.backend.name)
+        embeddings = embed(self.backend, [NO_TOKENS if row in tried else each for row, each in enumerate(ids)])
+        for row, exact in tried.items():
+            embeddings[row] = exact
+        return embeddings
 
     def encode_all(self, texts: Sequence[str | None], progress: Progress) -> Encoded:
         parts = in_steps(self.encode, texts, progress)

@@ -29,28 +29,59 @@ ROWS_TO_TRY = 300
 
 
 def make_probes(weights: EncoderWeights, settings: Text) -> Probes:
-    ids = TextReader(weights.tokenizer_json, settings).read(TEXTS).ids
+    ids = TextReader(weights.tokenizer_json, settings).tokenize(TEXTS).ids
     return Probes(texts=TEXTS, embeddings=embed(open_backend("openvino-fp32", weights), ids))
 
 
-def settle_precision(bundle: Bundle, ids: Sequence[Ints]) -> Bundle:
-    """Where this processor has bf16, try it on real reports, and rule it out if it breaks the tolerance."""
-    from calibrant_models.encoders.openvino_backend import OpenVinoBackend, has_bf16
+class PrecisionTrial:
+    """bf16 against fp32 on real reports. Probes are too few to show whether it keeps the tolerance."""
 
-    if not has_bf16():
-        return bundle
-    found, exact = (embed(OpenVinoBackend(bundle.encoder, fp32=fp32), ids[:ROWS_TO_TRY]) for fp32 in (False, True))
-    errors = _errors(bundle, found, exact)
-    allowed = bool(errors.mean() <= MEAN_TOLERANCE and np.quantile(errors, 0.999) <= TAIL_TOLERANCE)
+    def __init__(self, bundle: Bundle, reduced: Backend) -> None:
+        self._bundle, self.reduced, self.exact = bundle, reduced, open_backend("openvino-fp32", bundle.encoder)
+        self._tried: set[bytes] = set()
+        self._errors: list[Floats] = []
+
+    @property
+    def finished(self) -> bool:
+        return len(self._tried) >= ROWS_TO_TRY
+
+    @property
+    def passed(self) -> bool:
+        errors = np.vstack(self._errors)
+        return bool(errors.mean() <= MEAN_TOLERANCE and np.quantile(errors, 0.999) <= TAIL_TOLERANCE)
+
+    def take(self, ids: Sequence[Ints]) -> dict[int, Floats]:
+        """Try as many new texts as are still needed, and give the fp32 embeddings of those rows."""
+        rows = []
+        for row, tokens in enumerate(ids):
+            if len(tokens) and not self.finished and tokens.tobytes() not in self._tried:
+                self._tried.add(tokens.tobytes())
+                rows.append(row)
+        exact, found = (embed(backend, [ids[row] for row in rows]) for backend in (self.exact, self.reduced))
+        self._errors.append(_errors(self._bundle, found, exact))
+        return dict(zip(rows, exact, strict=True))
+
+
+def settle_precision(bundle: Bundle, ids: Sequence[Ints]) -> Bundle:
+    """Record whether the bundle allows bf16, if this processor and these reports can tell."""
+    allowed = None
+    if (backend := open_backend("openvino", bundle.encoder)).precision == "bf16":
+        trial = PrecisionTrial(bundle, backend)
+        trial.take(ids)
+        allowed = trial.passed if trial.finished else None
+    return with_bf16(bundle, allowed)
+
+
+def with_bf16(bundle: Bundle, allowed: bool | None) -> Bundle:
     return replace(bundle, probes=bundle.probes.model_copy(update={"allows_bf16": allowed}))
 
 
 def check_probes(bundle: Bundle, reader: TextReader, backend: Backend) -> float:
     """The largest difference in any probe's probabilities. Raises if the backend is out of tolerance."""
-    if backend.precision == "bf16" and not bundle.probes.allows_bf16:
+    if backend.precision == "bf16" and bundle.probes.allows_bf16 is False:
         raise BackendUnavailable("this bundle needs fp32, as bf16 moved its probabilities too far in training")
     try:
-        found = embed(backend, reader.read(bundle.probes.texts).ids)
+        found = embed(backend, reader.tokenize(bundle.probes.texts).ids)
     except FloatingPointError as error:
         raise UserError(f"On the bundle's probes, {error}. Choose another backend.") from None
     errors = _errors(bundle, found, bundle.probes.embeddings.astype(np.float32))
@@ -67,8 +98,7 @@ def _errors(bundle: Bundle, embeddings: Floats, exact: Floats) -> Floats:
 
     def probabilities(of: Floats) -> Floats:
         z = bundle.head.logits(of).astype(np.float64)
-        return np.hstack(
-            [bundle.calibrations[n].map.apply(z[:, span].copy()) for n, span in bundle.schema.spans.items()]
-        )
+        each = zip(bundle.calibrations.values(), bundle.schema.spans.values(), strict=True)
+        return np.hstack([own.limited(own.map.apply(z[:, span].copy())) for own, span in each])
 
     return np.abs(probabilities(embeddings) - probabilities(exact))

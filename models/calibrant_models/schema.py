@@ -6,16 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from calibrant_models.outcomes import BINARY_CLASSES
 from calibrant_models.settings import Section, read_settings
+from calibrant_models.tables.source import DateOrder, check_time_format
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 UNKNOWN_NAME = "unknown"
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+TimeFormat = Annotated[str, AfterValidator(check_time_format)]
 
 
 def fold(name: str) -> str:
@@ -26,7 +28,11 @@ def fold(name: str) -> str:
 class Columns(Section):
     id: Names = Field(("id",), min_length=1)
     text: Names = Field(("text",), min_length=1)
+    text_width: int | None = Field(None, ge=1)  # of cells that cut one narrative into pieces, even inside a word
     time: str | None = None
+    time_format: TimeFormat | None = None
+    date_order: DateOrder | None = None
+    version: str | None = None
     keep: Names = ()
     weight: str | None = None
     split: str | None = None

@@ -14,17 +14,14 @@ from calibrant_models.bundle import Bundle, load_bundle
 from calibrant_models.calibration.maps import uncalibrated
 from calibrant_models.card import Card
 from calibrant_models.columns import CALIBRATED, RAW
-from calibrant_models.errors import UserError
 from calibrant_models.network import Encoded, Network
 from calibrant_models.overlap import overlapped
 from calibrant_models.policy import Policy, read_policy
 from calibrant_models.schema import Variable
 from calibrant_models.status import STATUS_NAMES
-from calibrant_models.tables.cells import is_missing
+from calibrant_models.tables.in_memory import read_in_memory
 from calibrant_models.tables.kept import TIMESTAMP
 from calibrant_models.tables.reports import Reports
-
-TEXTS_A_PIECE = 4096
 
 
 class Clock:
@@ -40,6 +37,11 @@ class Clock:
             self._next = first + reports
         return first
 
+    def move_past(self, time_us: int) -> None:
+        """Give only later times from now on, whatever the wall clock says."""
+        with self._lock:
+            self._next = max(self._next, time_us)
+
 
 CLOCK = Clock()
 
@@ -51,21 +53,13 @@ class Model:
         self.bundle, self.network = bundle, network
         self.card = bundle.card(policy)
 
-    def score(self, texts: Iterable[str | None], ids: Iterable[str] | None = None, *, raw: bool = False) -> pa.Table:
-        """One row a text, in order. Ids default to row numbers; `raw` adds the uncalibrated `v_prob`."""
-        if isinstance(texts, str | bytes):
-            raise UserError(f"score takes a list of texts, not the single text {texts[:40]!r}. Put it in a list.")
-        given = texts.to_pylist() if isinstance(texts, pa.Array | pa.ChunkedArray) else list(texts)
-        for row, text in enumerate(given):
-            if not isinstance(text, str):
-                if not is_missing(text):
-                    raise UserError(f"texts[{row}] = {text!r:.40} is neither a string nor None.")
-                given[row] = None
-        names = [str(id_) for id_ in (range(1, len(given) + 1) if ids is None else ids)]
-        if len(names) != len(given):
-            raise UserError(f"There are {len(names)} ids for {len(given)} texts. Give one id a text.")
-        spans = (slice(start, start + TEXTS_A_PIECE) for start in range(0, max(len(given), 1), TEXTS_A_PIECE))
-        pieces = (Reports.of(given[rows], {"id": names[rows]}, self.bundle.kept) for rows in spans)
+    def score(self, texts: Any, ids: Iterable[object] | None = None, *, raw: bool = False) -> pa.Table:
+        """One row a report, in order. `raw` adds the uncalibrated `v_prob`.
+
+        `texts` is a list of texts; or a table with the schema's columns: a data frame, a dict or a list of dicts.
+        Without ids, each is the row's number and a digest of its text.
+        """
+        pieces = read_in_memory(texts, ids, self.bundle.schema.columns, self.bundle.kept)
         return pa.concat_tables(self.score_pieces(pieces, raw=raw))
 
     def score_pieces(self, pieces: Iterable[Reports], *, raw: bool = False) -> Iterator[pa.Table]:
@@ -113,7 +107,7 @@ class Model:
             if rule.actions:
                 yield "_action", _names(rule.actions, rule.decide(p), null)
             if rule.explore is not None:
-                shown, chance = rule.show(p, name, reports.ids)
+                shown, chance = rule.show(p, name, reports.unique_ids)
                 yield "_shown", _names(variable.classes, shown, null)
                 yield "_chance", pa.array(chance, mask=null)
 

@@ -8,6 +8,7 @@ class Status(IntEnum):
     EMPTY = 1
     PLACEHOLDER = 2
     UNREADABLE = 3
+    UNFAMILIAR = 4
 
 
 STATUS_NAMES = tuple(status.name.lower() for status in Status)

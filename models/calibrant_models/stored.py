@@ -18,8 +18,9 @@ class Stored(BaseModel):
 
 
 def check_format(what: object, found: object, supported: int) -> None:
-    if found != supported:
+    """Every earlier version is read too."""
+    if found not in range(1, supported + 1):
         raise UserError(
-            f"{what} has format version {found}, and this Calibrant reads version {supported}. "
+            f"{what} has format version {found}, and this Calibrant reads up to version {supported}. "
             "Use the release that wrote it, or a later one."
         )

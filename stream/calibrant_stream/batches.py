@@ -13,6 +13,7 @@ from calibrant_models.status import STATUS_NAMES
 from calibrant_models.tables.cells import BadCell
 from calibrant_models.tables.json_rows import json_rows
 from calibrant_models.tables.reports import Reports
+from calibrant_stream.config import Scorer
 from calibrant_stream.narratives import NarrativeReader
 from calibrant_stream.records import Outgoing, dead_letter, place
 from calibrant_stream.stamps import stamps
@@ -27,15 +28,17 @@ class Result:
     calibrated: list[Outgoing] = field(default_factory=list)
     dead_letters: list[Outgoing] = field(default_factory=list)
     outcomes: Counter[str] = field(default_factory=Counter)
+    scored_until_us: int = 0  # later than any of its `scored_at`
 
     def reject(self, record: Any, reason: str) -> None:
         self.dead_letters.append(dead_letter(record, reason))
         self.outcomes["dead_letter"] += 1
 
 
-def score_batch(model: Model, batch: Batch, scored_at_us: int) -> Result:
-    result = Result({partition: records[-1].offset + 1 for partition, records in batch.items()})
-    reader, rows, readable = NarrativeReader(model.card), [], []
+def score_batch(model: Model, settings: Scorer, batch: Batch, scored_at_us: int) -> Result:
+    offsets = {partition: records[-1].offset + 1 for partition, records in batch.items()}
+    result = Result(offsets, scored_until_us=scored_at_us + sum(map(len, batch.values())))
+    reader, rows, readable = NarrativeReader(model.card, settings), [], []
     for record in chain.from_iterable(batch.values()):
         if record.value is None:
             result.outcomes["tombstone"] += 1

@@ -9,7 +9,9 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from calibrant_models.encoders.choice import BackendName
 from calibrant_models.errors import UserError
 from calibrant_models.monitoring.settings import MonitorSettings
+from calibrant_models.schema import TimeFormat
 from calibrant_models.settings import Section, read_settings
+from calibrant_models.tables.source import DateOrder
 
 Role = Literal["scorer", "sink", "monitor"]
 TopicKind = Literal["narratives", "calibrated", "labels", "alerts", "dead_letters", "bundles"]
@@ -63,6 +65,8 @@ class Scorer(Section):
     backend: BackendName = "auto"
     batch_size: int = Field(512, ge=1, le=10_000)
     deadline_ms: float = Field(50, ge=0)
+    date_order: DateOrder | None = None  # these two take the place of the bundle's
+    time_format: TimeFormat | None = None
     port: Port | None = None
 
 

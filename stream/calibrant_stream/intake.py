@@ -10,9 +10,10 @@ from aiokafka import TopicPartition
 
 from calibrant_models.card import Card
 from calibrant_models.columns import CALIBRATED
-from calibrant_models.monitoring.labels import Label, LabelReader
+from calibrant_models.monitoring.labels import SHARED_FIELDS, Label, LabelReader
 from calibrant_models.monitoring.monitor import Monitor, Scores
 from calibrant_models.tables.cells import BadCell
+from calibrant_models.tables.reports import VERSION, weight_and_version
 from calibrant_stream.cards import Cards
 from calibrant_stream.config import TopicKind
 from calibrant_stream.decoding import Run, runs
@@ -34,6 +35,7 @@ class Intake:
             for number in range(topic.partitions)
         }
         self._readers: dict[str, LabelReader] = {}
+        self._unknown_fields: set[str] = set()
 
     def offsets(self) -> dict[TopicPartition, int]:
         stored = self._state.offsets()
@@ -67,8 +69,9 @@ class Intake:
         return True
 
     async def _labels(self, records: list[Any]) -> tuple[list[Label], int]:
+        self._unknown_fields.clear()
         labels, problems = self._read_labels(records)
-        if problems:  # they may be for a bundle that was announced a moment ago
+        if problems or self._unknown_fields:  # they may be for a bundle that was announced a moment ago
             await self._cards.refresh()
             labels, problems = self._read_labels(records)
         if problems:
@@ -76,26 +79,38 @@ class Intake:
         return labels, len(problems)
 
     def _read_labels(self, records: list[Any]) -> tuple[list[Label], list[str]]:
-        """Each record is read by the newest bundle that understands it."""
         for key, card in self._cards.known.items():
             self._readers[key] = self._readers.get(key) or LabelReader(card.spec)
         labels, problems = [], []
         for record in (record for record in records if record.value is not None):
-            reasons = []
-            for key in reversed(self._cards.known):
-                try:
-                    labels += self._readers[key].read(parse_object(record.value))
-                    break
-                except BadCell as problem:
-                    reasons.append(problem)
-            else:
-                problems.append(f"{place(record)}: {reasons[0]}")
+            try:
+                labels += self._read_record(parse_object(record.value))
+            except BadCell as problem:
+                problems.append(f"{place(record)}: {problem}")
         return labels, problems
+
+    def _read_record(self, fields: dict[str, Any]) -> list[Label]:
+        """By the newest bundle that understands it; and by earlier ones, for the fields that that one lacks."""
+        labels, problems, understood = [], [], False
+        for reader in (self._readers[key] for key in reversed(self._cards.known)):
+            try:
+                labels += reader.read(fields)
+            except BadCell as problem:
+                problems.append(problem)
+                continue
+            fields, understood = reader.unread(fields), True
+            if fields.keys() <= set(SHARED_FIELDS):
+                return labels
+        if not understood:
+            raise problems[0]
+        self._unknown_fields.update(fields)
+        return labels
 
 
 def _scores(card: Card, run: Run) -> Scores:
     weight, probabilities = card.spec.columns.weight, [name + CALIBRATED for name in card.spec.variables]
-    table = run.table(pa.schema(map(card.columns.field, ["id", "scored_at", *filter(None, [weight]), *probabilities])))
+    names = ["id", "scored_at", "status", *weight_and_version(card.kept), *probabilities]
+    table = run.table(pa.schema(map(card.columns.field, names)))
     return Scores(
         card,
         table["id"].to_numpy().tolist(),
@@ -103,6 +118,8 @@ def _scores(card: Card, run: Run) -> Scores:
         np.column_stack([column.to_numpy() for column in table.select(probabilities).flatten().columns]),
         run.logits,
         table[weight].to_numpy() if weight else np.ones(len(table)),
+        table[VERSION].to_numpy() if card.spec.columns.version else np.full(len(table), np.nan),
+        table["status"].to_numpy() == "placeholder",
     )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from aiokafka import TopicPartition, errors
+from aiokafka import OffsetAndMetadata, TopicPartition, errors
 from aiokafka.protocol.transaction import TxnOffsetCommitRequest
 
 from calibrant_stream.requests import CommitAsMember, FetchOffset
@@ -13,6 +13,11 @@ UNSTABLE_OFFSET = 88  # the error code
 
 
 async def committed_offset(consumer: Any, partition: TopicPartition, *, stable: bool = True) -> int | None:
+    found = await committed(consumer, partition, stable=stable)
+    return None if found is None else int(found.offset)
+
+
+async def committed(consumer: Any, partition: TopicPartition, *, stable: bool = True) -> OffsetAndMetadata | None:
     """The group's offset, or None if it has none; if `stable`, once no transaction is still deciding it.
 
     aiokafka's own `committed` does not wait for that, and reads a coordinator's error as "none".
@@ -28,7 +33,7 @@ async def committed_offset(consumer: Any, partition: TopicPartition, *, stable: 
                 if not (code := response["error_code"]):
                     found = response["topics"][0]["partitions"][0]
                     if not (code := found["error_code"]):
-                        return int(found["offset"]) if found["offset"] >= 0 else None
+                        return OffsetAndMetadata(found["offset"], found["note"] or "") if found["offset"] >= 0 else None
                 if code not in (UNSTABLE_OFFSET, errors.CoordinatorLoadInProgressError.errno):
                     raise errors.for_code(code)(coordinator.group_id)
                 await asyncio.sleep(0.05)

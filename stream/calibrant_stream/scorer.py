@@ -5,6 +5,7 @@ are busy, records gather in the consumer, and so batches grow with the load.
 """
 
 import asyncio
+import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
@@ -21,12 +22,14 @@ from calibrant_stream.clients import fence, new_consumer, new_producer, running
 from calibrant_stream.gathering import fetch_settings, gather
 from calibrant_stream.lifecycle import Context, keep_working
 from calibrant_stream.membership import Membership
-from calibrant_stream.offsets import commit_as_member, committed_offset
+from calibrant_stream.offsets import commit_as_member, committed, committed_offset
 from calibrant_stream.tasks import until_all, until_first
 from calibrant_stream.topics import Topics
 from calibrant_stream.transaction import commit
 
+log = logging.getLogger(__name__)
 IN_FLIGHT = 3
+CLOCK_SKEW_S = 60
 
 
 class ModelSource(Protocol):
@@ -85,7 +88,12 @@ class Scorer:
             started.enter_async_context(running(self._producer)), *(fence(self._kafka, id_) for id_ in others)
         )
         commit_as_member(self._producer, consumer)
-        return {partition: await committed_offset(consumer, partition) or 0 for partition in partitions}
+        found = {partition: await committed(consumer, partition) for partition in partitions}
+        clocks = [int(each.metadata) for each in found.values() if each and each.metadata.isdecimal()]
+        CLOCK.move_past(latest_us := max(clocks, default=0))
+        if (ahead_s := latest_us / 1e6 - time.time()) > CLOCK_SKEW_S:
+            log.warning("An earlier scorer's clock was %.0f s ahead. scored_at stays ahead, to keep its order", ahead_s)
+        return {partition: each.offset if each else 0 for partition, each in found.items()}
 
     async def _fetch(self, member: Membership, jobs: asyncio.Queue[_Job], slots: asyncio.Semaphore) -> None:
         while await slots.acquire() and not self._context.stop.is_set():
@@ -93,7 +101,7 @@ class Scorer:
                 slots.release()
                 continue
             scored_at_us = CLOCK.reserve(sum(map(len, batch.values())))
-            result = self._pool.submit(score_batch, self._source.model, batch, scored_at_us)
+            result = self._pool.submit(score_batch, self._source.model, self._settings, batch, scored_at_us)
             jobs.put_nowait(_Job(member.epoch, time.monotonic(), asyncio.wrap_future(result)))
         await jobs.join()
 

@@ -67,11 +67,7 @@ def _load(config: Config, old: Model | None) -> Model:
             f"{config.bundle} with its policy would change the Parquet folder's columns: it {changes}. "
             "Stop the service, set a new sink.path, and start it again."
         )
-    same_encoder = old is not None and old.bundle.encoder.digest == bundle.encoder.digest
-    model = Model(
-        bundle, Network(bundle, old.network.backend if old and same_encoder else config.scorer.backend), policy
-    )
-    model.score(
-        bundle.probes.texts
-    )  # the whole path works, and its kernels are compiled, before any record waits on it
+    model = Model(bundle, Network(bundle, config.scorer.backend), policy)
+    # The whole path works, and its kernels are compiled, before any record waits on it.
+    model.score(bundle.probes.texts)
     return model

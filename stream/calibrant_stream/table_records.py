@@ -1,10 +1,10 @@
 """A table as the records of the narratives topic, or of the labels topic."""
 
-import hashlib
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
 import orjson
 
 from calibrant_models.errors import UserError
@@ -13,7 +13,7 @@ from calibrant_models.tables.cells import LabelParser, parse_id, parse_text
 from calibrant_models.tables.feedback import COLUMNS, feedback_columns, read_feedback
 from calibrant_models.tables.labelled import read_labelled
 from calibrant_models.tables.reader import Chunk
-from calibrant_models.tables.reports import Kept, Reports, ReportTable
+from calibrant_models.tables.reports import VERSION, Kept, ReportTable, input_names
 from calibrant_models.tables.source import TableSource
 from calibrant_stream.records import MOST_RECORD_BYTES
 
@@ -25,13 +25,11 @@ def narrative_records(source: TableSource, schema: Schema, kept: Kept) -> Iterat
     table, columns = ReportTable(source, schema.columns, kept), schema.columns
     for chunk in table.table.chunks(table.columns):
         reports = table.reports(chunk)
-        ids, fields = _ids(table, reports), reports.fields.drop_columns("id").to_pydict()
-        if columns.time:
-            fields[columns.time] = fields.pop("time")
-        else:
-            del fields["time"]
+        ids, found = reports.unique_ids, reports.fields.to_pydict()
+        # A version that is also kept, or is the time, goes in that form: both can be read from it.
+        fields = {name: found[field] for field, name in reversed(input_names(columns, kept).items())}
         fields |= _id_parts(table, chunk, columns.id, ids)
-        if len(table.text_columns) == len(columns.text):
+        if len(table.text_columns) == len(columns.text) and table.text_width == columns.text_width:
             parts = (table.table.parse(chunk, own, parse_text) for own in table.text_columns)
             fields |= dict(zip(columns.text, parts, strict=True))
         else:
@@ -48,27 +46,20 @@ def narrative_records(source: TableSource, schema: Schema, kept: Kept) -> Iterat
 
 def label_records(source: TableSource, schema: Schema) -> Iterator[Keyed]:
     """From a table of labels, or one of right/wrong feedback."""
-    weight: Kept = {schema.columns.weight: "weight"} if schema.columns.weight else {}
+    kept: Kept = {schema.columns.weight: "weight"} if schema.columns.weight else {}
+    kept = {**kept, VERSION: "version"} if schema.columns.version else kept
     columns = schema.columns.model_copy(update={"time": None})
-    table = ReportTable(source, columns, weight, need_text=False)
+    table = ReportTable(source, columns, kept, need_text=False)
     if not table.id_columns:
         if not all(map(table.table.find, source.text_columns or columns.text)):
             raise UserError(
                 f"{source.path} has neither ids nor narratives, so its labels cannot find their reports. "
                 "Name a column with --id-column or --text-column."
             )
-        table = ReportTable(source, columns, weight)
+        table = ReportTable(source, columns, kept)
     feedback = all(map(table.table.find, COLUMNS))
     for record in _feedback(table, schema) if feedback else _labels(table, schema):
         yield record["id"].encode(), orjson.dumps(record)
-
-
-def _ids(table: ReportTable, reports: Reports) -> list[str]:
-    """Row numbers get a digest of the narrative, or one table's reports would amend another's."""
-    if table.id_columns:
-        return reports.ids
-    digests = (hashlib.sha256("".join((text or "").split()).encode()).hexdigest()[:12] for text in reports.texts)
-    return [f"{row}-{digest}" for row, digest in zip(reports.ids, digests, strict=True)]
 
 
 def _id_parts(table: ReportTable, chunk: Chunk, names: tuple[str, ...], ids: list[str]) -> dict[str, list[str]]:
@@ -82,7 +73,11 @@ def _id_parts(table: ReportTable, chunk: Chunk, names: tuple[str, ...], ids: lis
 def _labels(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:
     data = read_labelled(table, schema)
     spell = {name: cache(LabelParser(name, variable).spelling) for name, variable in schema.variables.items()}
-    for id_, codes, weight in zip(_ids(table, data.reports), data.labels.tolist(), data.weights.tolist(), strict=True):
+    rows = list(zip(data.reports.unique_ids, data.labels.tolist(), data.weights.tolist(), strict=True))
+    # A label that comes again is a correction, so those of a later version go later.
+    for id_, codes, weight in (
+        rows[row] for row in np.nan_to_num(data.reports.versions, nan=-np.inf).argsort(kind="stable")
+    ):
         labels = {name: spell[name](code) for name, code in zip(spell, codes, strict=True) if code >= 0}
         if labels:
             yield {"id": id_, **labels, **({"weight": weight} if data.weighted or not weight else {})}
@@ -91,7 +86,7 @@ def _labels(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:
 def _feedback(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:
     for chunk in table.table.chunks([*table.columns, *feedback_columns(table.table)]):
         feedback = read_feedback(table.table, chunk, schema)
-        for row, (id_, name) in enumerate(zip(_ids(table, table.reports(chunk)), feedback.variables, strict=True)):
+        for row, (id_, name) in enumerate(zip(table.reports(chunk).unique_ids, feedback.variables, strict=True)):
             yield {
                 "id": id_,
                 "variable": name,

@@ -21,7 +21,9 @@ async def commit(producer: Any, topics: Topics, group: str, result: Result) -> N
             await producer.begin_transaction()
             deliveries = await _send(producer, topics["calibrated"], result.calibrated)
             deliveries += await _send(producer, topics["dead_letters"], result.dead_letters)
-            await producer.send_offsets_to_transaction(result.next_offsets, group)
+            # With the offset goes the clock, so that whoever resumes here stamps amendments later still.
+            offsets = {each: (offset, str(result.scored_until_us)) for each, offset in result.next_offsets.items()}
+            await producer.send_offsets_to_transaction(offsets, group)
             await asyncio.gather(*deliveries)  # aiokafka would commit even though a batch was refused
             await producer.commit_transaction()
     except (IllegalOperation, AssertionError) as error:  # how aiokafka tells of a refusal that came between two steps

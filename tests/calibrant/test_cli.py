@@ -49,11 +49,14 @@ def test_from_a_table_to_rates_with_no_hand_editing(cli, table, encoder, tmp_pat
     )
     assert "<svg" in (tmp_path / "b" / "report.html").read_text()
     summary = cli("score", "b", table, "--out", "scored.parquet").err
-    assert "1,000 rows to scored.parquet: 1,000 ok, 0 empty, 0 placeholder, 0 unreadable; 0 truncated" in summary
+    assert (
+        "1,000 rows to scored.parquet: 1,000 ok, 0 empty, 0 placeholder, 0 unreadable, 0 unfamiliar; 0 truncated"
+        in summary
+    )
     figures = json.loads(cli("evaluate", "b", table, "--json", "-", "--by", "site").out)["variables"]["rollover"]
     p = pq.read_table(tmp_path / "scored.parquet")["rollover_calibrated_prob"]
-    assert figures["ece"] == pytest.approx(metrics.ece(p, REPORTS["rollover"]), abs=0.002)
-    assert sum(group["n"] for group in figures["groups"].values()) == 1000
+    assert figures["ece"] == pytest.approx(metrics.ece(p[-100:], REPORTS["rollover"][-100:]), abs=0.002)
+    assert sum(group["n"] for group in figures["groups"].values()) == 100  # the latest, which alone were held out
     for plot in ("trend.svg", "trend.png", "trend.html"):
         cli("aggregate", "scored.parquet", "--by", "year", "month", "--out", "rates.csv", "--plot", plot)
     assert (tmp_path / "rates.csv").read_text().splitlines()[1].startswith("2025,2025-09,")

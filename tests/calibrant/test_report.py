@@ -9,6 +9,14 @@ HOSTILE = "<script>alert(1)</script>[/b]$x^$"
 CLASSES = (HOSTILE, *(f"はさまれ、巻き込まれ（その{n}）" for n in range(20)))
 
 
+def test_a_table_too_small_to_judge_gets_no_green_verdict(cli, bundle, page, tmp_path):
+    for rows, verdict, green in ((20, "too few labels to tell", 0), (3000, "near its floor", 5)):
+        done = cli("evaluate", bundle, tiny.save(synthetic_reports(rows, 3), tmp_path / "a.csv"), "--html", "r.html")
+        page.goto((tmp_path / "r.html").as_uri())
+        assert (page.get_by_text(verdict).count(), page.locator(".good").count()) == (5, green)
+        assert ("too few labels to tell" in " ".join(done.err.split())) == (not green)
+
+
 def test_twenty_variables_and_21_japanese_classes_read_well_and_stay_text(cli, encoder, page, tmp_path):
     table, rng = synthetic_reports(600, 1), np.random.default_rng(0)
     table = table.append_column("事故の型", pa.array(rng.choice(CLASSES, 600))).append_column(

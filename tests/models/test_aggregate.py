@@ -7,14 +7,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
+import calibrant
 from benchmarks.intervals import TRUTHS, aggregate_coverage
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.aggregation.aggregate import aggregate
-from calibrant_models.card import recall
 from calibrant_models.errors import UserError
 from calibrant_models.file_scoring import score_file
 from calibrant_models.tables.source import TableSource
-from tests.tiny import save
+from tests.tiny import save, write_bundle
 
 REPORTS = synthetic_reports(3000, 6, winter=True)
 
@@ -151,8 +151,20 @@ def test_the_limit_counts_groups_however_many_bundles_scored_them(tmp_path, monk
         aggregate(TableSource(path), ["id"])
 
 
-def test_a_remembered_card_of_a_later_format_is_refused(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("CALIBRANT_CACHE", str(tmp_path))
-    model.card.model_copy(update={"bundle": "later", "format": 2}).remember()
-    with pytest.raises(UserError, match="format version 2"):
-        recall("later")
+def test_intervals_by_site_widen_by_as_much_as_sites_were_seen_to_differ(encoder, tmp_path):
+    def reports(rows, seed):
+        """At some sites more of the ice goes unmentioned, which no narrative can show."""
+        rng, table = np.random.default_rng(seed), synthetic_reports(rows, seed)
+        sites = rng.integers(40, size=rows)
+        icy = table["icy_road"].to_numpy() | (rng.uniform(size=rows) < sites / 130)
+        return replaced(replaced(table, "site", sites), "icy_road", icy)
+
+    model, later = calibrant.load(write_bundle(tmp_path / "b", encoder, table=reports(4000, 1))), reports(12_000, 2)
+    score_file(model, TableSource(save(later, tmp_path / "in.parquet")), tmp_path / "out.parquet")
+    result = aggregate(TableSource(tmp_path / "out.parquet"), ["site"])
+    for name in ("icy_road", "speeding"):
+        truth = [np.mean(later[name].to_numpy()[later["site"].to_numpy() == site]) for site in range(40)]
+        covered = [row["rate_low"] <= truth[row["site"]] <= row["rate_high"] for row in rows_of(result, name)]
+        assert np.mean(covered) >= 0.8
+    icy, speeding = (np.sqrt(model.card.group_spreads["site"][at]) for at in (2, 1))
+    assert icy > 0.4 and speeding < 0.25

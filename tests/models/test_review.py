@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models import draft
+from calibrant_models.drafting import draft
 from calibrant_models.review.choice import choose
 from calibrant_models.review.sheet import AUDIT, Request, review_sheet
 from calibrant_models.review.wants import Want
@@ -65,7 +65,7 @@ def test_a_filled_sheet_trains_and_recalibrates_without_its_chosen_rows_biasing_
     [line] = [
         line for line in cli("recalibrate", bundle, filled, "--out", "new").out.splitlines() if "icy_road" in line
     ]
-    assert line.split()[1:3] == ["old", "750"]
+    assert line.split()[1] == "old" and 740 < int(line.split()[2]) <= 750  # a few texts are in its training table too
 
 
 def test_without_a_bundle_it_starts_from_descriptions_and_keywords(encoder, pool):

@@ -10,14 +10,12 @@ import pytest
 
 import calibrant
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models import file_scoring
 from calibrant_models.bundle import FILES, load_bundle
 from calibrant_models.calibration.maps import AffineMap
 from calibrant_models.errors import UserError
 from calibrant_models.file_scoring import score_file
-from calibrant_models.network import Network
-from calibrant_models.probes import settle_precision
 from calibrant_models.scoring import Model
+from calibrant_models.tables.reader import CHUNK_ROWS
 from calibrant_models.tables.source import TableSource
 from tests.tiny import save
 
@@ -93,12 +91,12 @@ def test_the_top_class_survives_each_format(model, suffix, tmp_path):
 
 
 def test_an_interrupted_run_resumes_in_order_unless_the_input_has_changed(model, tmp_path, monkeypatch):
-    reports, out = synthetic_reports(3 * file_scoring.CHUNK_ROWS + 5, 4), tmp_path / "out.parquet"
+    reports, out = synthetic_reports(3 * CHUNK_ROWS + 5, 4), tmp_path / "out.parquet"
     source = TableSource(save(reports, tmp_path / "in.parquet"))
 
     def interrupted():
         def stop(stage, done, total):
-            if done > file_scoring.CHUNK_ROWS:
+            if done > CHUNK_ROWS:
                 raise KeyboardInterrupt
 
         with pytest.raises(KeyboardInterrupt):
@@ -107,7 +105,7 @@ def test_an_interrupted_run_resumes_in_order_unless_the_input_has_changed(model,
     interrupted()
     assert not out.exists()
     summary, table = score_file(model, source, out), pq.read_table(out)
-    assert (summary.resumed, summary.statuses["ok"]) == (2 * file_scoring.CHUNK_ROWS, len(reports))
+    assert (summary.resumed, summary.statuses["ok"]) == (2 * CHUNK_ROWS, len(reports))
     assert table["id"].equals(reports["id"]) and (np.diff(table["scored_at"].cast(pa.int64())) > 0).all()
     direct = model.score(reports["text"])["speeding_calibrated_prob"]
     np.testing.assert_allclose(table["speeding_calibrated_prob"], direct, atol=0.02)
@@ -145,13 +143,6 @@ def test_a_bundle_with_a_changed_or_missing_file_is_refused(bundle, name, tmp_pa
 
 def test_a_later_format_is_refused_by_version(bundle, tmp_path):
     manifest = shutil.copytree(bundle, tmp_path / "copy") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         load_bundle(manifest.parent)
-
-
-def test_a_bundle_too_sensitive_for_bf16_is_served_in_fp32(model, monkeypatch):
-    ids = model.network.reader.read(synthetic_reports(300, 4)["text"].to_pylist()).ids
-    assert settle_precision(model.bundle, ids).probes.allows_bf16
-    monkeypatch.setattr("calibrant_models.probes.TAIL_TOLERANCE", 1e-9)
-    assert Network(settle_precision(model.bundle, ids), "openvino").backend.precision == "fp32"

@@ -10,14 +10,20 @@ import pyarrow.parquet as pq
 import pytest
 
 import calibrant
+from calibrant_models.aggregation.aggregate import aggregate
 from calibrant_models.encoders.backend import embed
+from calibrant_models.file_scoring import score_file
 from calibrant_models.monitoring.state import State
 from calibrant_models.monitoring.windows import window, window_figures
 from calibrant_models.schema import read_schema
+from calibrant_models.tables.labelled import read_labelled
+from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_models.training.train import Options, train
+from tests.certainty import most_errors, near_certain
 from tests.half import HalfOnCpu
 from tests.tiny import save
+from tests.wordings import NON_NARRATIVES
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -29,6 +35,19 @@ def ciss(data, tmp_path_factory):
     )
     bundle.save(path := tmp_path_factory.mktemp("ciss") / "bundle")
     return path
+
+
+@pytest.fixture(scope="module")
+def scored(ciss, data):
+    score_file(
+        calibrant.load(ciss), TableSource(data / "ciss" / "test.parquet"), path := ciss.with_name("2021.parquet")
+    )
+    return path
+
+
+def labelled_test(data):
+    schema = read_schema(data / "ciss" / "schema.toml")
+    return read_labelled(ReportTable(TableSource(data / "ciss" / "test.parquet"), schema.columns), schema), schema
 
 
 def alerts(cli, bundle, table):
@@ -43,14 +62,42 @@ def test_the_frozen_bundle_reaches_its_bar(cli, ciss, data):
     )
 
 
-def test_the_demo_streams_each_report_once_with_the_scores_of_a_file(cli, ciss, data, tmp_path):
+def test_few_later_reports_lose_their_score_and_the_rest_keep_their_promises(data, scored):
+    table, test, schema = pq.read_table(scored).flatten(), *labelled_test(data)
+    assert table["rollover_calibrated_prob"].null_count <= 0.002 * len(table)
+    p = np.column_stack([table[name].to_numpy() for name in table.column_names if "_calibrated_prob" in name])
+    ok = ~np.isnan(p[:, 0])
+    _, promised, wrong = sum(
+        near_certain(p[ok, s], y) for s, y in zip(schema.spans.values(), test.labels[ok].T, strict=True)
+    )
+    assert promised > 10 and wrong <= most_errors(promised)
+
+
+def test_intervals_by_site_cover_without_labels(data, scored):
+    test, schema = labelled_test(data)
+    known = {name: y for name, y in zip(schema.variables, test.labels.T, strict=True) if np.mean(y < 0) < 0.01}
+    sites = test.reports.fields["site"].to_numpy()
+    covered = [
+        row["rate_low"] <= np.mean(y[(sites == row["site"]) & (y >= 0)]) <= row["rate_high"]
+        for row in aggregate(TableSource(scored), ["site"]).table.to_pylist()
+        if row["class"] is None and (y := known.get(row["variable"])) is not None
+    ]
+    assert 0.86 <= np.mean(covered) <= 0.96
+
+
+def test_texts_that_are_no_narratives_get_no_confident_score_and_a_short_one_keeps_its_own(ciss):
+    model = calibrant.load(ciss)
+    encoded = model.network.encode([*NON_NARRATIVES, "see attached", "Pending police report.", "V1 struck a deer."])
+    p, prevalence = model.bundle.probabilities(encoded.logits), model.bundle.probabilities(model.bundle.held_out.logits)
+    assert ((p - prevalence.mean(axis=0))[:-1][encoded.ok[:-1]] <= 0.25).all()
+    assert encoded.ok[-1] and p[-1, model.bundle.schema.spans["hit_animal"]] > 0.9
+
+
+def test_the_demo_streams_each_report_once_with_the_scores_of_a_file(ciss, scored, data, tmp_path):
     test = data / "ciss" / "test.parquet"
     command = [sys.executable, "-m", "calibrant", "demo", "--bundle", ciss, "--data", test, "--out", tmp_path / "demo"]
     assert "All 3,331 reports are in" in subprocess.check_output(command, text=True)
-    cli("score", ciss, test, "--out", "scored.parquet")
-    streamed, filed = (
-        pq.read_table(tmp_path / name).sort_by("id").flatten() for name in ("demo/parquet", "scored.parquet")
-    )
+    streamed, filed = (pq.read_table(path).sort_by("id").flatten() for path in (tmp_path / "demo" / "parquet", scored))
     assert streamed.select(["id", "time", "site"]) == filed.select(["id", "time", "site"])
     errors = abs(
         np.array([streamed[n].to_numpy() - filed[n].to_numpy() for n in filed.column_names if "_calibrated_prob" in n])

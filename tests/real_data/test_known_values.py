@@ -4,6 +4,7 @@ import pytest
 from sklearn.isotonic import IsotonicRegression
 
 from calibrant import Calibrator, metrics
+from tests.certainty import most_errors, near_certain
 
 
 def columns(path):
@@ -43,3 +44,14 @@ def test_isotonic_with_cord_mends_what_plain_isotonic_breaks_on_20news(data):
     after = Calibrator("isotonic", "probabilities", keep_top_class=True).fit(p[::2], y[::2]).predict_proba(before)
     assert metrics.ece(after, truth) <= 0.03 and metrics.tpcr(before, after) == 0
     assert after.min() > 0 and metrics.log_loss(after, truth) < metrics.log_loss(before, truth)
+
+
+@pytest.mark.parametrize("half", [0, 1])
+def test_near_certain_answers_on_20news_keep_their_promise_at_no_cost(data, half):
+    p, y = (np.load(data / "scores" / f"20news_{name}.npy") for name in ("probs", "labels"))
+    fitted = Calibrator(scores="probabilities").fit(p[half::2], y[half::2])
+    limited, truth = fitted.predict_proba(p[1 - half :: 2]), y[1 - half :: 2].astype(int)
+    fitted.calibration_ = fitted.calibration_.model_copy(update={"limits": None})
+    _, promised, wrong = near_certain(limited, truth)
+    assert wrong <= most_errors(promised)
+    assert metrics.log_loss(limited, truth) <= metrics.log_loss(fitted.predict_proba(p[1 - half :: 2]), truth)

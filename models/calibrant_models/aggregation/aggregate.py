@@ -17,6 +17,7 @@ from calibrant_models.aggregation.quantities import Quantity
 from calibrant_models.aggregation.residuals import label_residuals
 from calibrant_models.aggregation.sources import Scored, open_scored
 from calibrant_models.aggregation.sums import Part, keep_latest, sum_groups
+from calibrant_models.calibration.groups import ASSUMED_SPREAD
 from calibrant_models.card import Card
 from calibrant_models.errors import UserError
 from calibrant_models.schema import fold
@@ -54,7 +55,7 @@ def aggregate(
     cards: Sequence[Card] = (),
     time_zone: str = "UTC",
 ) -> Aggregate:
-    """Months and years begin at midnight in `time_zone`."""
+    """Months and years begin at midnight in `time_zone`. A `weight` of "" counts every report equally."""
     if len(set(map(fold, [*by, *FIGURES]))) < len(by) + len(FIGURES):
         raise UserError(f"--by {' '.join(by)} names a column twice, or one of the output's own: {', '.join(FIGURES)}.")
     with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
@@ -74,7 +75,7 @@ def aggregate(
             groups = sum_groups(db, keys, len(scored.quantities))
             residuals = label_residuals(db, keys, scored, labels, notes) if labels else {}
     rows = [
-        dict(zip(by, key, strict=True)) | _figures(scored, at, parts, residuals.get((key, at)))
+        dict(zip(by, key, strict=True)) | _figures(scored, by, at, parts, residuals.get((key, at)))
         for key, parts in groups.items()
         for at in range(len(scored.quantities))
     ]
@@ -87,7 +88,7 @@ def aggregate(
     if unknown := bundles - scored.cards.keys():
         notes.append(
             f"The file does not say how bundle {', '.join(sorted(unknown))} was calibrated, so its intervals assume "
-            f"only {ASSUMED_CALIBRATION_ROWS} calibration rows, and no weights without --weight. Pass it as --bundle."
+            f"only {ASSUMED_CALIBRATION_ROWS} calibration rows. Pass it as --bundle, or keep its .card.json file."
         )
     return Aggregate(
         pa.Table.from_pylist(rows, pa.schema([*zip(by, key_types, strict=False), *FIGURES.items()])), notes
@@ -100,7 +101,7 @@ def _set_time_zone(db: duckdb.DuckDBPyConnection, name: str) -> None:
     db.execute("SET TimeZone = ?", [name])
 
 
-def _figures(scored: Scored, at: int, parts: list[Part], residuals: Floats | None) -> dict[str, Any]:
+def _figures(scored: Scored, by: Sequence[str], at: int, parts: list[Part], residuals: Floats | None) -> dict[str, Any]:
     quantity, reports = scored.quantities[at], sum(part.reports for part in parts)
     figures = {
         "variable": quantity.variable,
@@ -113,7 +114,10 @@ def _figures(scored: Scored, at: int, parts: list[Part], residuals: Floats | Non
     if not (parts := [part for part in parts if part.sums[at].w]):
         return figures
     if residuals is None:
-        estimate = from_scores([(part.sums[at], _error(scored.cards.get(part.bundle), quantity)) for part in parts])
+        errors, spreads = zip(*(_errors(scored.cards.get(part.bundle), quantity, by) for part in parts), strict=True)
+        estimate = from_scores(
+            [(part.sums[at], error) for part, error in zip(parts, errors, strict=True)], max(spreads)
+        )
     else:
         estimate = with_labels([part.sums[at] for part in parts], reports, residuals[:, 0], residuals[:, 1])
     rates = {"rate": estimate.rate, "rate_low": estimate.low, "rate_high": estimate.high}
@@ -122,8 +126,13 @@ def _figures(scored: Scored, at: int, parts: list[Part], residuals: Floats | Non
     return figures | rates | {name: rate * weight for name, rate in counts}
 
 
-def _error(card: Card | None, quantity: Quantity) -> Floats | None:
+def _errors(card: Card | None, quantity: Quantity, by: Sequence[str]) -> tuple[Floats | None, float]:
+    """The error that all of a bundle's reports share, and the spread of groups like these."""
     if card is None or quantity.variable not in card.spec.variables:
-        return None
+        return None, ASSUMED_SPREAD * bool(by)
     place = card.spec.variables[quantity.variable].classes.index(quantity.outcome) if quantity.outcome else 0
-    return np.asarray(card.shared_error[card.spec.spans[quantity.variable].start + place])
+    column = card.spec.spans[quantity.variable].start + place
+    measured = {fold(name): float(spreads[column]) for name, spreads in card.group_spreads.items()}
+    keys = set(map(fold, by))
+    spread = sum(measured[key] for key in keys & measured.keys()) + ASSUMED_SPREAD * bool(keys - measured.keys())
+    return np.asarray(card.shared_error[column]), spread

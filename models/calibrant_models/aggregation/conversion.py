@@ -14,7 +14,7 @@ from calibrant_models.tables.kept import ARROW_TYPES, PARSERS, KeptType, infer_t
 from calibrant_models.tables.reader import Table
 from calibrant_models.tables.writer import write_table
 
-FIXED: dict[str, KeptType] = {"scored_at": "time", "time": "time", "w": "weight"}
+FIXED: dict[str, KeptType] = {"scored_at": "time", "time": "time", "w": "weight", "version": "number"}
 
 
 def to_parquet(table: Table, columns: dict[str, str], cards: Iterable[Card], scratch: Path) -> Path:

@@ -29,15 +29,19 @@ class Estimate:
     high: float
 
 
-def from_scores(parts: list[tuple[Sums, Floats | None]]) -> Estimate:
-    """Each part comes with the covariance of its bundle's calibration error, where that is known."""
+def from_scores(parts: list[tuple[Sums, Floats | None]], spread: float = 0.0) -> Estimate:
+    """Each part comes with the covariance of its bundle's calibration error, where that is known.
+
+    `spread` is the variance, in log odds, with which such groups differ beyond their scores.
+    """
     weight, calibration_sd = sum(sums.w for sums, _ in parts), 0.0
     for sums, error in parts:
         sensitivity = np.array([sums.wv, sums.wv_logit])
         unknown = sums.wv * sums.w / ASSUMED_CALIBRATION_ROWS
         # Bundles often share their calibration rows, so their errors are added as if they were one.
         calibration_sd += np.sqrt(unknown if error is None else sensitivity @ error @ sensitivity)
-    sd = np.sqrt(sum(sums.wwv for sums, _ in parts) + calibration_sd**2) / weight
+    group_variance = spread * sum(sums.wv for sums, _ in parts) ** 2
+    sd = np.sqrt(sum(sums.wwv for sums, _ in parts) + calibration_sd**2 + group_variance) / weight
     return _bounded(sum(sums.wp for sums, _ in parts) / weight, Z90 * sd)
 
 

@@ -10,9 +10,9 @@ from calibrant_kernels.arrays import Floats
 from calibrant_models.aggregation.sources import Scored
 from calibrant_models.aggregation.sums import Key, fetch_rows
 from calibrant_models.errors import UserError
-from calibrant_models.schema import Columns, Schema, Variable
+from calibrant_models.schema import Schema, Variable
 from calibrant_models.tables.labelled import read_labelled
-from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.reports import VERSION, Kept, ReportTable
 from calibrant_models.tables.source import TableSource
 
 
@@ -21,9 +21,13 @@ def label_residuals(
 ) -> dict[tuple[Key, int], Floats]:
     """For each group and quantity, rows of (y − p, weight)."""
     schema = _label_schema(scored)
-    table = ReportTable(source, Columns(id=schema.columns.id), {}, need_text=False)
+    versioned: Kept = {VERSION: "version"} if schema.columns.version else {}
+    table = ReportTable(source, schema.columns, versioned, need_text=False, need_time=False)
     table.require_ids()
+    if scored.numbered_tables > 1:
+        raise UserError(f"{source.path} cannot be joined to files whose ids are row numbers. Aggregate each apart.")
     data = read_labelled(table, schema)
+    data = data.each_id_once(np.zeros(len(data.labels), bool))
     row_of = {id_: row for row, id_ in enumerate(data.reports.ids) if data.weights[row] > 0}
     db.register("labelled", pa.table({"id": pa.array(row_of, pa.string())}))
     columns = ", ".join([*keys, "id", "w", *(f"p{at}" for at in range(len(scored.quantities)))])

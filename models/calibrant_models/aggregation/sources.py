@@ -1,11 +1,14 @@
 """Scored reports, from a file of any format or the sink's folder, as one DuckDB view.
 
-The view `scored` has `id`, `bundle`, `scored_at`, `ok`, `w`, the keys k0, k1, … and the probabilities p0, p1, ….
+The view `scored` has `id`, `bundle`, `scored_at`, `version`, `status`, `ok`, `w`, the keys k0, k1, … and the
+probabilities p0, p1, ….
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
 import duckdb
@@ -13,13 +16,15 @@ import pyarrow.parquet as pq
 
 from calibrant_models.aggregation.conversion import to_parquet
 from calibrant_models.aggregation.quantities import Quantity, find_quantities
-from calibrant_models.card import CARDS_KEY, FORMAT, FORMAT_KEY, Card, recall
-from calibrant_models.columns import CALIBRATED
+from calibrant_models.card import CARDS_KEY, FORMAT, FORMAT_KEY, ROWS_OF_KEY, Card, card_beside, read_card
+from calibrant_models.columns import CALIBRATED, WEIGHT_COLUMN, may_be_weight
 from calibrant_models.errors import UserError
 from calibrant_models.schema import fold
 from calibrant_models.stored import check_format
-from calibrant_models.tables.formats.parquet import parquet_schema
+from calibrant_models.tables.cells import WHOLE_ID, parse_text
+from calibrant_models.tables.formats.parquet import parquet_files, parquet_schema
 from calibrant_models.tables.reader import Table
+from calibrant_models.tables.reports import VERSION
 from calibrant_models.tables.source import TableSource
 
 PERIODS = {"year": "year(time)", "month": "strftime(time, '%Y-%m')"}
@@ -31,6 +36,15 @@ class Scored:
     quantities: list[Quantity]
     cards: dict[str, Card]
     weight: str | None
+    numbered_tables: int  # how many tables have ids of their own, as row numbers are
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a Parquet file's ids mean."""
+
+    rows_of: bytes | None
+    format: int
 
 
 def open_scored(
@@ -42,18 +56,19 @@ def open_scored(
     scratch: Path,
 ) -> Scored:
     files = _parquet_files(source.path)
-    known = {card.bundle: card for card in (*_embedded_cards(files), *cards)}
-    table = Table(TableSource(files[0]) if files else source, ["id", "status"])
+    embedded, origins = _read_metadata(files)
+    known = {card.bundle: card for card in (*embedded, *cards)}
+    table = Table(TableSource(files[0]) if files else replace(source, time_format=None), ["id", "status"])
     own = {name: table.require(name, NOT_SCORED) for name in ("id", "bundle", "scored_at", "status")}
-    if not known:
-        named = {
-            str(cell) for chunk in table.chunks([own["bundle"]], 65_536) for cell in set(chunk.cells[own["bundle"]])
-        }
-        known = {card.bundle: card for card in map(recall, named) if card}
+    if not known and (path := card_beside(source.path)).is_file():
+        card = read_card(path.read_bytes(), path)
+        named = (cell for chunk in table.chunks([own["bundle"]]) for cell in chunk.cells[own["bundle"]])
+        known = {card.bundle: card} if card.bundle in named else {}
     if not (quantities := find_quantities(table.names, known.values())):
         raise UserError(f"{source.path} has no column that ends in {CALIBRATED}. {NOT_SCORED}")
-    weight = weight or next((card.spec.columns.weight for card in known.values()), None)
-    if weight:
+    if version := table.find(VERSION):
+        own["version"] = version
+    if weight := _weight_column(table, known) if weight is None else weight:
         own["w"] = table.require(weight, "It holds the sampling weights.")
     periods = [key for key in by if fold(key) in PERIODS and not table.find(key)]
     if periods:
@@ -68,36 +83,72 @@ def open_scored(
             f"{paths[column] if column in structs else _quoted(column)} AS {name}" for name, column in own.items()
         ]
     else:
-        files, selected = [to_parquet(table, own, known.values(), scratch)], ["*"]
-    # Brackets make a literal of each character that DuckDB would read as a pattern.
-    literal = [re.sub(r"([*?\[])", r"[\1]", str(file)) for file in files]
-    db.read_parquet(literal, hive_partitioning=False).select(", ".join(selected)).create_view("stored")
+        origins, selected = {Origin(None, 1): [to_parquet(table, own, known.values(), scratch)]}, ["*"]
+    _read_files(db, origins, selected).create_view("stored")
     derived = [f"{PERIODS[fold(key)]} AS k{at}" for at, key in enumerate(by) if key in periods]
-    columns = ", ".join(["*", "status = 'ok' AS ok", *derived, *([] if weight else ["1.0::DOUBLE AS w"])])
+    derived += [f"{value}::DOUBLE AS {name}" for name, value in (("w", 1), ("version", "NULL")) if name not in own]
+    columns = ", ".join(["*", "status = 'ok' AS ok", *derived])
     db.execute(f"CREATE VIEW scored AS SELECT {columns} FROM stored")
-    return Scored(quantities, known, weight)
+    return Scored(quantities, known, weight, len({origin.rows_of for origin in origins}))
+
+
+def _weight_column(table: Table, cards: dict[str, Card]) -> str | None:
+    """What the cards say, or else the file, which agrees with them: everyone gets the same totals."""
+    if cards:
+        return next(iter(cards.values())).spec.columns.weight
+    if marker := table.find(WEIGHT_COLUMN):
+        names = {parse_text(cell) for chunk in table.chunks([marker]) for cell in set(chunk.cells[marker])}
+        if len(names) > 1:
+            raise UserError(f"{table.source.path} mixes reports with different {marker}s. Aggregate them apart.")
+        return names.pop() if names else None
+    for name in table.names[: table.names.index(table.require("bundle", NOT_SCORED))]:
+        if may_be_weight(name):
+            raise UserError(
+                f"{table.source.path} does not say whether {name!r} holds sampling weights. "
+                f"Give --bundle, --weight {name}, or --unweighted."
+            )
+    return None
 
 
 def _parquet_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix.lower() == ".parquet" and path.is_file() else []
-    files = sorted(f for f in path.rglob("*.parquet") if not any(p[0] in "._" for p in f.relative_to(path).parts))
-    if not files:
+    if not (files := parquet_files(path)):
         raise UserError(f"{path} holds no Parquet files. {NOT_SCORED}")
     return files
 
 
-def _embedded_cards(files: list[Path]) -> Iterator[Card]:
-    lines, first = set(), None
+def _read_metadata(files: list[Path]) -> tuple[list[Card], dict[Origin, list[Path]]]:
+    lines: set[bytes] = set()
+    origins, first = defaultdict(list), None
     for file in files:
         schema = parquet_schema(file)
-        first = first or schema
+        first, metadata = first or schema, schema.metadata or {}
         if set(schema.names) != set(first.names):
             raise UserError(f"{file} and {files[0]} have different columns. Aggregate them apart.")
-        if schema.metadata and CARDS_KEY in schema.metadata:
-            check_format(file, int(schema.metadata[FORMAT_KEY]), FORMAT)
-            lines.update(schema.metadata[CARDS_KEY].split(b"\n"))
-    return map(Card.model_validate_json, lines)
+        version = int(metadata.get(FORMAT_KEY, FORMAT))
+        check_format(file, version, FORMAT)
+        lines.update(filter(None, metadata.get(CARDS_KEY, b"").split(b"\n")))
+        origins[Origin(metadata.get(ROWS_OF_KEY), version)].append(file)
+    return list(map(Card.model_validate_json, sorted(lines))), origins
+
+
+def _read_files(
+    db: duckdb.DuckDBPyConnection, origins: dict[Origin, list[Path]], selected: list[str]
+) -> duckdb.DuckDBPyRelation:
+    """With ids that are equal only where they name the same report."""
+    tables, relations = list(dict.fromkeys(origin.rows_of for origin in origins)), []
+    for origin, files in origins.items():
+        id_ = "id::VARCHAR"
+        if origin.format == 1:  # it kept 12.0 apart from 12
+            id_ = f"regexp_replace({id_}, '^{WHOLE_ID.pattern}$', '\\1')"
+        if origin.rows_of and len(tables) > 1:
+            id_ = f"{id_} || ' of table {tables.index(origin.rows_of) + 1}'"
+        # Brackets make a literal of each character that DuckDB would read as a pattern.
+        literal = [re.sub(r"([*?\[])", r"[\1]", str(file)) for file in files]
+        stored = db.read_parquet(literal, hive_partitioning=False).select(", ".join(selected))
+        relations.append(stored.select(f"* REPLACE ({id_} AS id)"))
+    return reduce(duckdb.DuckDBPyRelation.union, relations)
 
 
 def _quoted(name: str) -> str:

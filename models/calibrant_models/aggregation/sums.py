@@ -27,7 +27,7 @@ class Part:
 
 
 def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> list[str]:
-    """Define `latest`: each id's last scoring. Only the ids that repeat are ever sorted."""
+    """Define `latest`: each id's current scoring, in the order of `amendments`. Only repeated ids are sorted."""
     _check(db, source, scored)
     db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
     db.execute(
@@ -35,10 +35,24 @@ def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scor
         SELECT * FROM scored ANTI JOIN repeated USING (id)
         UNION ALL
         SELECT * FROM scored SEMI JOIN repeated USING (id)
-        QUALIFY row_number() OVER (PARTITION BY id ORDER BY scored_at DESC) = 1"""
+        QUALIFY row_number() OVER (
+            PARTITION BY id ORDER BY status = 'placeholder', version DESC NULLS LAST, scored_at DESC
+        ) = 1"""
     )
+    if not (source.path / ".ledger").is_dir():  # a scorer's times follow its records, even after its clock has jumped
+        _check_clocks(db, source)
     [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
-    return [f"Only the last scoring of each id counts, which leaves out {extra:,} of the rows."] if extra else []
+    return [f"Only the latest scoring of each id counts, which leaves out {extra:,} of the rows."] if extra else []
+
+
+def _check_clocks(db: duckdb.DuckDBPyConnection, source: TableSource) -> None:
+    query = """SELECT id, max(scored_at) FROM scored SEMI JOIN repeated USING (id) GROUP BY id, version
+        HAVING max(scored_at) > now() + INTERVAL 2 DAY AND min(scored_at) <= now() LIMIT 1"""
+    for id_, time in fetch_rows(db, query):
+        raise UserError(
+            f"{source.path}: the report {id_!r} was scored twice, once by a clock that said {time:%Y-%m-%d}, so "
+            "which came later is not known. Score that file again, and any amendments after it."
+        )
 
 
 def _check(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> None:

@@ -20,7 +20,7 @@ from calibrant_models.files import write_atomically
 from calibrant_models.outcomes import both_sides
 from calibrant_models.stored import check_format
 
-FORMAT = 1
+FORMAT = 2
 SMALLEST = 1e-12  # stands in for a probability of exactly 0
 
 
@@ -64,23 +64,20 @@ class Calibrator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def predict_proba(self, z: ArrayLike) -> Floats:
-        """Float64, in the shape of z."""
-        check_is_fitted(self)
-        logits = self._logits(z)
-        if logits.shape[1] != self.n_features_in_:
-            raise UserError(f"z has shape {np.shape(z)}, and the fit had {self.n_features_in_} scores a row.")
-        return self.calibration_.apply(logits).reshape(np.shape(z))
+        """Float64, in the shape of z. A column, (n, 1), is scikit-learn's form: it gets (n, 2), for no and yes."""
+        p = self._probabilities(z)
+        return p[:, 0] if np.ndim(z) == 1 else both_sides(p)
 
     def predict(self, z: ArrayLike) -> NDArray[np.generic]:
-        p = self.predict_proba(z).reshape(-1, self.n_features_in_)
-        return np.asarray(self.classes_[both_sides(p).argmax(axis=1)])
+        answers = both_sides(self._probabilities(z)).argmax(axis=1)
+        return np.asarray(self.classes_[answers])
 
     def predict_interval(self, z: ArrayLike) -> tuple[Floats, Floats]:
         """For binary scores: 90% bounds on the true rate among rows scored like these."""
-        p = self.predict_proba(z)
+        p = self._probabilities(z)
         if self.calibration_.interval is None:
             raise UserError(f"Intervals are for binary scores, and z has shape {np.shape(z)}.")
-        return self.calibration_.interval.around(p)
+        return self.calibration_.interval.around(p.reshape(np.shape(z)))
 
     def save(self, path: str | Path) -> None:
         """Write one JSON file."""
@@ -106,6 +103,13 @@ class Calibrator(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.classes_ = classes
         self.method_ = calibration.map.method
         self.n_features_in_ = len(calibration.shared_error)
+
+    def _probabilities(self, z: ArrayLike) -> Floats:
+        check_is_fitted(self)
+        logits = self._logits(z)
+        if logits.shape[1] != self.n_features_in_:
+            raise UserError(f"z has shape {np.shape(z)}, and the fit had {self.n_features_in_} scores a row.")
+        return self.calibration_.apply(logits)
 
     def _logits(self, z: ArrayLike) -> Floats:
         if self.scores == "logits":

@@ -6,17 +6,19 @@ import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_kernels.cord import cord, fit_eta
+from calibrant_models.calibration.certainty import fit_limits
 from calibrant_models.calibration.fitted import CORD_MARGIN, Calibration
 from calibrant_models.calibration.fitters import FITTERS
 from calibrant_models.calibration.intervals import fit_interval, shared_error
-from calibrant_models.calibration.maps import AffineMap, Map
+from calibrant_models.calibration.maps import AffineMap, Map, uncalibrated
 from calibrant_models.calibration.reliability import effective_rows
 from calibrant_models.errors import UserError
-from calibrant_models.outcomes import BINARY_CLASSES, UNKNOWN, label_losses
+from calibrant_models.outcomes import BINARY_CLASSES, UNKNOWN, both_sides, label_losses
 
 FOLDS = 5
 FEW = 10  # examples of a class
 TOO_FEW_TO_COMPARE = 3
+MANY_EXPECTED = 15  # so few examples are then no accident, but a wrong map
 UNEVEN_WEIGHTS = 0.9  # effective rows, as a share of the rows
 WITHOUT_INTERCEPT = ("identity", "temperature")  # these never change the top class
 SUSPICIOUS_TEMPERATURE = 3.0
@@ -38,6 +40,9 @@ def fit_calibration(
     binary = z.shape[1] == 1
     counts = np.bincount(codes[codes >= 0], minlength=max(z.shape[1], 2))
     candidates = _candidates(method, binary, counts, partial=bool((codes < 0).any()))
+    if method == "auto" and binary and counts.min() < TOO_FEW_TO_COMPARE:
+        expected = both_sides(uncalibrated(z))[:, counts.argmin()].sum()
+        candidates = candidates if expected >= MANY_EXPECTED else ["identity"]
     if effective_rows(w) < UNEVEN_WEIGHTS * len(w):
         # Uneven sampling moves the intercept, and leaves too few effective rows for a comparison to show it.
         candidates = [name for name in candidates if name not in WITHOUT_INTERCEPT] or candidates
@@ -54,10 +59,13 @@ def fit_calibration(
         if keep_top_class != "auto" or not costly or chosen in WITHOUT_INTERCEPT:
             eta = fit_eta(z, p, w, CORD_MARGIN)
             p = cord(z, p, eta, CORD_MARGIN)
+    limits = fit_limits(p, codes, w) if method == "auto" else None
+    p = p if limits is None else limits.apply(p)
     names = classes or (BINARY_CLASSES if binary else tuple(map(str, range(z.shape[1]))))
     return Calibration(
         map=fitted,
         eta=eta,
+        limits=limits,
         interval=fit_interval(p[:, 0], codes, w) if binary else None,
         shared_error=shared_error(p, codes, w),
         rows=len(z),
@@ -87,8 +95,6 @@ def _candidates(method: str, binary: bool, counts: Ints, *, partial: bool) -> li
         raise UserError(f"method = {method!r} is not one for {kind} scores. Use auto, {', '.join(allowed)}.")
     if method != "auto" and not (partial and method == "isotonic"):
         return [method]
-    if binary and counts.min() < TOO_FEW_TO_COMPARE:
-        return ["identity"]
     # Isotonic regression needs every row's class, and enough of each outcome.
     return allowed[:-1] if partial or np.sort(counts)[-2] < FEW else allowed
 

@@ -1,7 +1,6 @@
 """A bundle's figures on labelled reports: for each variable, never pooled."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,28 +14,19 @@ from calibrant_models.calibration.fitted import CORD_MARGIN
 from calibrant_models.calibration.maps import uncalibrated
 from calibrant_models.calibration.reliability import reliability, top_label
 from calibrant_models.evaluation.decisions import Costs, Cuts, Goals, costs, cuts
-from calibrant_models.evaluation.diagnostics import cord_note, doubtful_labels, text_notes
-from calibrant_models.evaluation.figures import Figures, mean, measure
+from calibrant_models.evaluation.diagnostics import cord_note, doubtful_labels
+from calibrant_models.evaluation.figures import Figures, Verdict, mean, measure, verdict
+from calibrant_models.evaluation.samples import Sample, unseen_sample
 from calibrant_models.policy import Rule
 from calibrant_models.progress import Progress, silent
+from calibrant_models.schema import fold
 from calibrant_models.scoring import Model
 from calibrant_models.tables.cells import parse_text
 from calibrant_models.tables.labelled import Labelled, read_labelled
-from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.reports import ReportTable, weight_and_version
 from calibrant_models.tables.source import TableSource
 
 RANDOM_SAMPLING = "There are no sampling weights, so the rows are assumed to be a random sample."
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Scored reports with their labels."""
-
-    ids: Sequence[str]
-    logits: Floats
-    labels: Ints
-    weights: Floats
-    groups: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +51,7 @@ class GroupFigures:
 class VariableFigures(Figures):
     kind: str
     description: str
+    verdict: Verdict
     method: str
     comparison: dict[str, float]
     cord: bool
@@ -100,16 +91,15 @@ def evaluate_table(
     model: Model, source: TableSource, goals: Goals, by: str | None = None, progress: Progress = silent
 ) -> Evaluation:
     bundle = model.bundle
-    table = ReportTable(source, bundle.schema.columns, bundle.kept)
+    grouping = {name: kind for name, kind in bundle.kept.items() if by and fold(name) == fold(by)}
+    table = ReportTable(source, bundle.schema.columns, {**weight_and_version(bundle.kept), **grouping}, need_time=False)
     column = table.table.require(by, "Give --by one of its columns.") if by else None
     data = read_labelled(table, bundle.schema, [column] if column else [])
-    encoded = model.network.encode_all(data.reports.texts, progress)
-    groups = _groups(table, data, column) if column else None
-    sample = Sample(data.reports.ids, encoded.logits, data.labels, data.weights * encoded.ok, groups)
-    notes = [*data.notes, *text_notes(encoded.status, encoded.truncated, bundle.schema.text.max_tokens)]
-    return evaluate(
-        bundle, sample, Questions(model.card.rules, goals, by), notes + [RANDOM_SAMPLING] * (not data.weighted)
-    )
+    sample, notes = unseen_sample(model, data, source.path, progress)
+    if not data.weighted:
+        notes.append(RANDOM_SAMPLING)
+    sample = replace(sample, groups=_groups(table, data, column) if column else None)
+    return evaluate(bundle, sample, Questions(model.card.rules, goals, by), notes)
 
 
 def _groups(table: ReportTable, data: Labelled, column: str) -> list[str]:
@@ -154,7 +144,7 @@ def _variable(bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, qu
     if not variable.binary:
         plain = calibration.map.apply(z)
         repaired = cord(z, plain, calibration.eta or 0.0, CORD_MARGIN)
-        losses = (metrics.log_loss(each, y, sample_weight=w) for each in (repaired, plain))
+        losses = (metrics.log_loss(each, y, sample_weight=w) for each in map(calibration.limited, (repaired, plain)))
         notes.append(cord_note(calibration, metrics.tpcr(z, plain), *losses))
     groups = {}
     if sample.groups is not None:
@@ -162,7 +152,8 @@ def _variable(bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, qu
         for group in sorted(set(member.tolist()), key=lambda text: text.zfill(20) if text.isdigit() else text):
             groups[group] = _group(forecast[member == group], hit[member == group], w[member == group])
     return VariableFigures(
-        **vars(measure(p, y, w)),
+        **vars(figures := measure(p, y, w)),
+        verdict=verdict(figures, y, w),
         kind=variable.kind,
         description=variable.description,
         method=calibration.map.method,

@@ -1,6 +1,7 @@
 """The quality of one variable's probabilities."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from scipy.special import logit
@@ -9,8 +10,12 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration import metrics
 from calibrant_models.calibration.fitters import fit_logistic
-from calibrant_models.calibration.reliability import Reliability, reliability, top_label
+from calibrant_models.calibration.reliability import Reliability, effective_rows, reliability, top_label
 from calibrant_models.outcomes import both_sides
+
+Verdict = Literal["too few labels to tell", "near its floor", "above its floor"]
+LEAST_ROWS, LEAST_OF_AN_OUTCOME = 100, 10
+HIGHEST_FLOOR = 0.05  # above it, "near its floor" would pass an ECE of 0.1
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,15 @@ def measure(p: Floats, y: Ints, w: Floats) -> Figures:
         observed_rate=float(np.average(hit, weights=w)),
         reliability=binned,
     )
+
+
+def verdict(figures: Figures, y: Ints, w: Floats) -> Verdict:
+    """On the ECE. A sample that could not have shown a fault does not get the benefit of the doubt."""
+    if effective_rows(w) < LEAST_ROWS or np.sort(np.bincount(y, minlength=2))[-2] < LEAST_OF_AN_OUTCOME:
+        return "too few labels to tell"
+    if figures.ece > 2 * figures.ece_noise_floor:
+        return "above its floor"
+    return "near its floor" if figures.ece_noise_floor <= HIGHEST_FLOOR else "too few labels to tell"
 
 
 def mean(values: list[float | None]) -> float | None:

@@ -1,5 +1,8 @@
 """The sequential alarm on one variable of one bundle. Its results do not depend on how labels are batched."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats
@@ -23,11 +26,10 @@ class CalibrationWatch:
         """Take labels that the test has not seen. They are already in the state."""
         state, key = self._state, (self._bundle, self._variable)
         stored = state.all("SELECT labels, log_r FROM tracks WHERE bundle = ? AND variable = ?", *key)
-        before, log_r = (
-            (stored[0][0], np.frombuffer(stored[0][1]).copy()) if stored else (0, np.full(len(RIVAL_SLOPES), -np.inf))
-        )
+        before, sums = stored[0] if stored else (0, b"")
         threshold = float(self._settings.labels_per_false_alarm * len(self._card.spec.variables))
         evidence, step, done = self._evidence(new), self._settings.window // CHECKS_A_WINDOW, 0
+        log_r = np.r_[np.frombuffer(sums), np.full(evidence.shape[1], -np.inf)][: evidence.shape[1]]
         while done < len(evidence):
             alerts = open_alerts(state, "calibration", self._variable)
             end = min(len(evidence), done + step - (before + done) % step) if alerts else len(evidence)
@@ -43,23 +45,28 @@ class CalibrationWatch:
         state.db.execute("REPLACE INTO tracks VALUES (?, ?, ?, ?)", (*key, before + done, log_r.tobytes()))
 
     def _evidence(self, judged: Judged) -> Floats:
+        """A column for each rival of the answer, then of each class. The alarm is on their mean: one budget for all."""
         stake = np.minimum(judged.report_weights / self._card.reference.large_weight, 1.0)
-        return log_evidence(judged.forecast, judged.hit, stake)
+        return np.hstack([log_evidence(p, np.nan_to_num(hit), stake * ~np.isnan(hit)) for p, hit in _bets(judged)])
 
     def _raise(self, trigger: str, seq: int, labels: int) -> None:
         judged = window(self._state, self._bundle, self._variable, self._settings.window, until=seq)
         # The change most likely began where the best rival's evidence, summed back from now, peaks.
-        since = int(np.cumsum(self._evidence(judged)[::-1], axis=0).max(axis=1).argmax()) + 1
-        p, hit, w = (values[-since:] for values in (judged.forecast, judged.hit, judged.weights + 1e-300))
+        sums, variable = np.cumsum(self._evidence(judged)[::-1], axis=0), self._card.spec.variables[self._variable]
+        back, rival = divmod(int(sums.argmax()), sums.shape[1])
+        since, bet = back + 1, rival // len(RIVAL_SLOPES)
+        p, hit, w = (values[-since:] for values in (*_bets(judged)[bet], judged.weights + 1e-300))
+        p, hit, w = (values[~np.isnan(hit)] for values in (p, hit, w))
         (low, high), band = _worst_band(p, hit)
         forecast, observed = (float(np.average(values[band], weights=w[band])) for values in (p, hit))
-        if self._card.spec.variables[self._variable].binary:
-            moved = f"it was forecast at {forecast:.1%} on average and happened in {observed:.1%}"
+        outcome = variable.classes[bet - 1] if bet else None
+        if variable.binary or outcome:
+            moved = f"{outcome or 'it'} was forecast at {forecast:.1%} on average and happened in {observed:.1%}"
         else:
             moved = f"its answers were given {forecast:.1%} on average and {observed:.1%} were right"
         among = "" if band.all() else f", among the {band.sum():,} scored from {low:.0%} to {high:.0%},"
         story = f"{self._variable} is no longer calibrated: over its last {since:,} labels{among} {moved}"
-        recent = {"recent_labels": since, "recent_forecast": forecast, "recent_rate": observed}
+        recent = {"recent_labels": since, "recent_forecast": forecast, "recent_rate": observed, "class": outcome}
         raise_alert(self._state, self._finding(story, judged, recent, trigger, seq, labels))
 
     def _clear_if_healthy(self, trigger: str, seq: int, labels: int) -> None:
@@ -68,20 +75,27 @@ class CalibrationWatch:
         for alert in open_alerts(self._state, "calibration", self._variable):
             if serving or alert.bundle == self._bundle:
                 judged = window(self._state, self._bundle, self._variable, size, alert.seq, seq)
-                if len(judged.ids) == size and self._evidence(judged).sum(axis=0).max() <= CLEARING_EVIDENCE:
+                allowed = CLEARING_EVIDENCE + math.log(len(_bets(judged)))  # among many classes, one has some by luck
+                if len(judged.ids) == size and self._evidence(judged).sum(axis=0).max() <= allowed:
                     story = (
                         f"{self._variable} is calibrated again over {size:,} new labels, under bundle {self._bundle}"
                     )
                     clear_alert(self._state, alert, self._finding(story, judged, {}, trigger, seq, labels))
 
     def _finding(
-        self, story: str, judged: Judged, extra: dict[str, float], trigger: str, seq: int, labels: int
+        self, story: str, judged: Judged, extra: dict[str, Any], trigger: str, seq: int, labels: int
     ) -> Finding:
         if figures := window_figures(judged):
             story += f"; the window's ECE is {figures.ece:.3f} against a noise floor of {figures.ece_noise_floor:.3f}"
             extra = extra | figures.numbers()
         records = self._state.count("records")
         return Finding("calibration", self._bundle, self._variable, f"{story}.", extra, trigger, records, labels, seq)
+
+
+def _bets(judged: Judged) -> list[tuple[Floats, Floats]]:
+    """Forecasts and whether they came true: of the answer, then of each class."""
+    classes = map(np.ascontiguousarray, (judged.class_forecasts.T, judged.class_hits.T))
+    return [(judged.forecast, judged.hit), *zip(*classes, strict=True)]
 
 
 def _worst_band(p: Floats, hit: Floats) -> tuple[tuple[float, float], Bools]:

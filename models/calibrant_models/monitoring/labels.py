@@ -7,6 +7,8 @@ from calibrant_models.schema import Schema, fold
 from calibrant_models.tables.cells import BadCell, LabelParser, parse_field, parse_id, parse_weight
 from calibrant_models.tables.feedback import FeedbackParser, parse_chance, parse_correct
 
+SHARED_FIELDS = ("id", "weight")
+
 
 class Label(NamedTuple):
     id: str
@@ -22,11 +24,19 @@ class LabelReader:
         self._labels = {name: LabelParser(name, variable) for name, variable in schema.variables.items()}
         self._fields = {fold(field): name for name in schema.variables for field in (schema.label_column(name), name)}
 
+    def unread(self, record: dict[str, Any]) -> dict[str, Any]:
+        """What is left of a record that was read, for the reader of another bundle."""
+        if _is_feedback(record):
+            return {}
+        return {
+            field: cell for field, cell in record.items() if field in SHARED_FIELDS or fold(field) not in self._fields
+        }
+
     def read(self, record: dict[str, Any]) -> list[Label]:
         """Raises BadCell, naming the field, for a record that is neither labels nor feedback."""
         id_ = parse_field(record, "id", parse_id)
         weight = parse_field(record, "weight", lambda cell: parse_weight(cell, "point"))
-        if "variable" in record and "correct" in record:
+        if _is_feedback(record):
             name = parse_field(record, "variable", self._parser.variable)
             answer = parse_field(record, "answer", lambda cell: self._parser.answer(name, cell))
             parse_field(record, "chance", lambda cell: parse_chance(cell, "point"))
@@ -41,3 +51,7 @@ class LabelReader:
             for n, code in codes.items()
             if code != UNKNOWN
         ]
+
+
+def _is_feedback(record: dict[str, Any]) -> bool:
+    return "variable" in record and "correct" in record

@@ -3,6 +3,7 @@
 Call each method inside a transaction of the state.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.card import Card
 from calibrant_models.monitoring.calibration_watch import CalibrationWatch
 from calibrant_models.monitoring.input_watch import InputWatch
@@ -18,6 +19,14 @@ from calibrant_models.monitoring.labels import Label
 from calibrant_models.monitoring.settings import MonitorSettings
 from calibrant_models.monitoring.state import State
 from calibrant_models.monitoring.windows import JUDGED, Judged
+
+NO_SCORES = (None, None)
+# Feedback takes the place of a known class only if it contradicts it: "not head_on" adds nothing to "angle".
+STORE_LABEL = """
+INSERT INTO labels VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)
+ON CONFLICT DO UPDATE SET value = excluded.value, correct = excluded.correct, weight = excluded.weight
+WHERE excluded.correct IS NULL OR labels.correct IS 0 OR (excluded.value = labels.value) != excluded.correct
+"""
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Scores:
     p: Floats
     logits: Floats
     weights: Floats  # NaN where a record has none
+    versions: Floats  # likewise
+    placeholders: Bools
 
 
 class Monitor:
@@ -38,32 +49,46 @@ class Monitor:
         self._inputs = InputWatch(state, settings)
 
     def observe_scores(self, scores: Scores) -> None:
-        state, card, times = self.state, scores.card, scores.scored_at_us.tolist()
+        state, card, now = self.state, scores.card, time.time()
         if not state.one("SELECT 1 FROM cards WHERE key = ?", card.key):
             state.add_card(card)
-        stored = state.for_ids("SELECT id, scored_at, bundle FROM reports WHERE id IN ids", scores.ids)
-        earlier = {id_: rest for id_, *rest in stored}
-        newest = {id_: when for id_, (when, _) in earlier.items()}
+        # Nothing was scored later than it arrived. A time that says so would outrank every amendment.
+        times = np.minimum(scores.scored_at_us, int(now * 1e6)).tolist()
+        versions = np.nan_to_num(scores.versions, nan=-math.inf).tolist()
+        stored = state.for_ids("SELECT id, version, scored_at, bundle FROM reports WHERE id IN ids", scores.ids)
+        earlier = {id_: bundle for id_, _, _, bundle in stored}
+        # In the order of `amendments`: a placeholder is below everything else.
+        ranks = {id_: (-math.inf if version is None else version, when) for id_, version, when, _ in stored}
         latest: dict[str, int] = {}
-        for row, id_ in enumerate(scores.ids):
-            if times[row] > newest.get(id_, -1):
-                newest[id_], latest[id_] = times[row], row
-        ok, now = (~np.isnan(scores.p[:, 0])).tolist(), time.time()
-        p, logits = _blobs(scores.p.astype(np.float64)), _blobs(scores.logits.astype(np.float32))
+        for row, (id_, placeholder) in enumerate(zip(scores.ids, scores.placeholders.tolist(), strict=True)):
+            if placeholder:
+                versions[row], times[row] = -math.inf, 0
+            if id_ not in ranks or (not placeholder and (versions[row], times[row]) >= ranks[id_]):
+                ranks[id_], latest[id_] = (versions[row], times[row]), row
+        ok = (~np.isnan(scores.p[:, 0])).tolist()
+        blobs = list(zip(_blobs(scores.p.astype(np.float64)), _blobs(scores.logits.astype(np.float32)), strict=True))
         # A report that lacks its sampling weight is taken as one of the commonplace, heavily weighted ones.
         weights = np.nan_to_num(scores.weights, nan=card.reference.large_weight).tolist()
         state.db.executemany(
-            "REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?)",
+            "REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             [
-                (id_, card.bundle, times[row], now, weights[row], *((p[row], logits[row]) if ok[row] else (None, None)))
+                (
+                    id_,
+                    card.bundle,
+                    times[row],
+                    now,
+                    weights[row],
+                    *(blobs[row] if ok[row] else NO_SCORES),
+                    versions[row],
+                )
                 for id_, row in latest.items()
             ],
         )
-        fresh = [row for id_, row in latest.items() if id_ not in earlier or earlier[id_][1] != card.bundle]
+        fresh = [row for id_, row in latest.items() if earlier.get(id_) != card.bundle]
         state.add("records", len(scores.ids))
         state.add("reports", len(latest.keys() - earlier.keys()))
         state.add(f"scored by {card.bundle}", sum(ok[row] for row in fresh))
-        if max(times) > (state.recall("scored at") or 0):
+        if max(times) >= (state.recall("scored at") or 0):
             state.note("scored at", max(times))
             state.note("bundle", card.bundle)
         self._inputs.observe_scores(card, [scores.ids[row] for row in fresh], scores.p[fresh])
@@ -73,17 +98,12 @@ class Monitor:
         """A label that comes again is a correction: it changes the windows, and the test keeps the first."""
         random, now = [label for label in labels if label.weight != 0], time.time()
         self.state.add("labels_of_weight_0", len(labels) - len(random))
-        while random:
-            # First labels go in before their corrections, so that the test sees them however they were batched.
-            first: dict[tuple[str, str], Label] = {}
-            repeats = [label for label in random if first.setdefault(label[:2], label) is not label]
-            self.state.db.executemany(
-                "INSERT INTO labels VALUES (?, ?, ?, ?, ?, ?, NULL, NULL) ON CONFLICT DO UPDATE SET "
-                "value = excluded.value, correct = excluded.correct, weight = excluded.weight",
-                [(*label, now) for label in first.values()],
-            )
-            self._match(list(dict.fromkeys(id_ for id_, _ in first)))
-            random = list({label[:2]: label for label in repeats}.values())
+        # First labels go in before their corrections, so that the test sees them however they were batched.
+        first: dict[tuple[str, str], Label] = {}
+        repeats = [label for label in random if first.setdefault(label[:2], label) is not label]
+        for each in filter(None, (list(first.values()), repeats)):
+            self.state.db.executemany(STORE_LABEL, [(*label, now) for label in each])
+            self._match(list(dict.fromkeys(label.id for label in each)))
 
     def observe_dead_letters(self, source: str, offsets: Sequence[int]) -> None:
         self.state.add("dead_letters", len(offsets))

@@ -1,15 +1,15 @@
 """Recalibrating on the logits and labels that the monitor holds. No narrative is needed."""
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from calibrant_models.bundle import Bundle
 from calibrant_models.errors import UserError
-from calibrant_models.evaluation.evaluate import Sample
+from calibrant_models.evaluation.samples import Sample
 from calibrant_models.monitoring.state import State
+from calibrant_models.monitoring.windows import LAST
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.progress import Progress, silent
 from calibrant_models.tables.feedback import feedback_codes
@@ -18,16 +18,19 @@ from calibrant_models.training.update import Update
 
 STATE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 MOST_LABELS = 50_000  # the latest, of each variable
+ASK_SINCE = "Give --since an alert's id, or --since start for every label."
 
 
 def recalibrate_from_state(bundle: Bundle, path: Path, since: str | None, progress: Progress = silent) -> Update:
-    """`since` is an alert's id or "start"; by default, the oldest open calibration alert."""
-    sample, note = _sample(path, bundle, since)
-    update = recalibrate(bundle, sample, np.unique(sample.ids, return_inverse=True)[1], progress)
-    return replace(update, notes=[note, *update.notes])
+    """`since` is an alert's id or "start"; by default, each variable's own open alert.
+
+    Labels from before a variable's change would pull its map back, and make its held-out figures look well.
+    """
+    sample, names, notes = _sample(path, bundle, since)
+    return recalibrate(bundle, sample, np.unique(sample.ids, return_inverse=True)[1], notes, progress, names)
 
 
-def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, str]:
+def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, list[str], list[str]]:
     with closing(State(path, read_only=True)) as state, state.transaction():
         known = [name for (name,) in state.all("SELECT DISTINCT bundle FROM cards")]
         same_model = [name for name in known if state.card(name).model == bundle.model_id]
@@ -35,14 +38,14 @@ def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, str]
             raise UserError(
                 f"{path} holds no scores from this bundle's encoder and head. Give the bundle that was serving."
             )
-        after, period = _period(state, path, since)
+        starts, notes = _starts(state, path, bundle, since)
         found = {
             name: state.all(
                 "SELECT id, coalesce(l.weight, r.weight), value, correct, logits "
                 "FROM labels l JOIN reports r USING (id) "
                 f"WHERE l.bundle IN ({', '.join('?' * len(same_model))}) AND variable = ? AND seq > ? "
                 "ORDER BY seq DESC LIMIT ?",
-                *(*same_model, name, after, MOST_LABELS),
+                *(*same_model, name, starts.get(name, LAST), MOST_LABELS),
             )
             for name in bundle.schema.variables
         }
@@ -58,17 +61,22 @@ def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, str]
         )
     logits = np.frombuffer(b"".join(blobs.values()), np.float32).reshape(-1, bundle.schema.width)
     sample = Sample([id_ for id_, _ in blobs], logits, labels, np.array([weight for _, weight in blobs]))
-    return sample, f"Using the {len(set(sample.ids)):,} labelled reports {period}."
+    return sample, list(starts), notes
 
 
-def _period(state: State, path: Path, since: str | None) -> tuple[int, str]:
+def _starts(state: State, path: Path, bundle: Bundle, since: str | None) -> tuple[dict[str, int], list[str]]:
+    """For each variable, the `seq` after which its labels are used; and notes that say so."""
+    names = list(bundle.schema.variables)
     if since == "start":
-        return 0, "that the monitor holds"
-    if since is None:
-        rows = state.all("SELECT id, seq FROM alerts WHERE open AND signal = 'calibration' ORDER BY n LIMIT 1")
-    else:
-        rows = state.all("SELECT id, seq FROM alerts WHERE id = ?", since)
-    if not rows:
-        problem = f"no alert {since!r}" if since else "no open calibration alert"
-        raise UserError(f"{path} has {problem}. Give --since an alert's id, or --since start for every label.")
-    return rows[0][1], f"since alert {rows[0][0]}"
+        return dict.fromkeys(names, 0), ["Using every label that the monitor holds."]
+    if since is not None:
+        if (seq := state.one("SELECT seq FROM alerts WHERE id = ?", since)) is None:
+            raise UserError(f"{path} has no alert {since!r}. {ASK_SINCE}")
+        return dict.fromkeys(names, seq), [f"Using the labels since alert {since}."]
+    rows = state.all("SELECT variable, id, seq FROM alerts WHERE open AND signal = 'calibration' ORDER BY n")
+    if not (latest := {name: (id_, seq) for name, id_, seq in rows if name in names}):
+        raise UserError(f"{path} has no open calibration alert. {ASK_SINCE}")
+    notes = [f"{name} is fitted on its labels since alert {id_}." for name, (id_, _) in latest.items()]
+    if quiet := [name for name in names if name not in latest]:
+        notes.append(f"No alert is open, so unchanged: {', '.join(quiet)}.")
+    return {name: seq for name, (_, seq) in latest.items()}, notes

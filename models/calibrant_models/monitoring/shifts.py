@@ -40,7 +40,7 @@ def shifts(card: Card, scores: Floats, settings: MonitorSettings) -> list[Shift]
     """`scores` is a window of probabilities, with NaN in the rows of unscored records."""
     reference, p = card.reference, scores[~np.isnan(scores[:, 0])]
     share, usual = 1 - len(p) / len(scores), reference.unscored_share
-    story = f"{share:.0%} of the last {len(scores):,} records had no usable text, against {usual:.0%} in training"
+    story = f"{share:.0%} of the last {len(scores):,} records got no score, against {usual:.0%} in training"
     significant = _differ(share, usual, len(scores), reference.rows)
     figures = {"share": share, "reference_share": usual}
     found = [Shift("unscored", None, share - usual, settings.rejected_share, significant, story, figures)]

@@ -11,13 +11,15 @@ import orjson
 from calibrant_models.card import Card
 from calibrant_models.errors import UserError
 from calibrant_models.stored import check_format
+from calibrant_models.tables.cells import plain_id
 
-FORMAT = 1
+FORMAT = 2
 TABLES = f"""
 BEGIN;
 -- Each id's latest scores, in order of arrival. p (float64) and logits (float32) are null unless it was scored.
 CREATE TABLE reports (
-    id TEXT UNIQUE NOT NULL, bundle TEXT, scored_at INT, received REAL, weight REAL, p BLOB, logits BLOB
+    id TEXT UNIQUE NOT NULL, bundle TEXT, scored_at INT, received REAL, weight REAL, p BLOB, logits BLOB,
+    version REAL
 );
 -- `correct` is null for a label, and says whether `value` was right for feedback.
 -- `bundle` is set while the label has scores to be judged against; `seq` once, when it first does.
@@ -26,6 +28,7 @@ CREATE TABLE labels (
     PRIMARY KEY (id, variable)
 ) WITHOUT ROWID;
 CREATE INDEX windows ON labels (bundle, variable, seq);
+-- `log_r` holds the alarm's sums for the answer and then, from format 2, for each class.
 CREATE TABLE tracks (bundle TEXT, variable TEXT, labels INT, log_r BLOB, PRIMARY KEY (bundle, variable));
 CREATE TABLE history (bundle TEXT, variable TEXT, time REAL, labels INT, ece REAL, noise_floor REAL);
 CREATE INDEX history_by_track ON history (bundle, variable, labels);
@@ -42,6 +45,16 @@ CREATE TABLE offsets (source TEXT PRIMARY KEY, next INT);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+FROM_FORMAT_1 = """
+BEGIN;
+ALTER TABLE reports ADD COLUMN version REAL;
+UPDATE reports SET scored_at = CAST(received * 1e6 AS INT) WHERE scored_at > received * 1e6;
+UPDATE notes SET value = (SELECT max(scored_at) FROM reports) WHERE name = 'scored at';
+UPDATE OR IGNORE reports SET id = plain_id(id) WHERE id GLOB '*[.,]*0';
+UPDATE OR IGNORE labels SET id = plain_id(id) WHERE id GLOB '*[.,]*0';
+PRAGMA user_version = 2;
+COMMIT;
+"""
 
 
 class State:
@@ -56,7 +69,10 @@ class State:
                 self.db = sqlite3.connect(path or "", isolation_level=None, timeout=30)
             if not read_only and not self.one("SELECT count(*) FROM sqlite_schema"):
                 self.db.executescript("PRAGMA journal_mode = WAL;" + TABLES)
-            check_format(path, self.one("PRAGMA user_version"), FORMAT)
+            check_format(path, version := self.one("PRAGMA user_version"), FORMAT)
+            if version == 1 and not read_only:  # readers use nothing that format 1 lacks
+                self.db.create_function("plain_id", 1, plain_id)
+                self.db.executescript(FROM_FORMAT_1)
         except sqlite3.DatabaseError as error:
             raise UserError(f"Cannot open {path} as the monitor's state: {error}.") from None
         # A power cut may lose the last transactions. They hold the offsets too, so their records come again.

@@ -31,7 +31,10 @@ def forget(state: State, settings: MonitorSettings, now: float) -> None:
     """Reports go with their labels. Labels that never met a score go on the same terms, and are counted."""
     cutoff, end = now - settings.retention_days * DAY_S, (state.one("SELECT max(rowid) FROM reports") or 0) + 1
     recent = state.one("SELECT rowid FROM reports WHERE received >= ? ORDER BY rowid LIMIT 1", cutoff) or end
-    first_kept = max(recent, end - settings.max_reports)
+    first_kept = recent
+    if end - recent > settings.max_reports:  # an amendment leaves a gap among the row ids, so they must be counted
+        oldest = state.one("SELECT rowid FROM reports ORDER BY rowid DESC LIMIT 1 OFFSET ?", settings.max_reports - 1)
+        first_kept = max(recent, oldest or 0)
     state.db.execute(
         "DELETE FROM labels WHERE seq NOT NULL AND id IN (SELECT id FROM reports WHERE rowid < ?)", (first_kept,)
     )

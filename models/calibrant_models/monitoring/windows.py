@@ -26,6 +26,8 @@ class Judged:
     hit: Floats
     weights: Floats
     report_weights: Floats
+    class_forecasts: Floats  # labels × classes; no columns for a binary variable
+    class_hits: Floats  # NaN for the classes that feedback did not ask about
 
     @classmethod
     def of(cls, card: Card, variable: str, rows: Sequence[Sequence[Any]]) -> "Judged":
@@ -37,6 +39,9 @@ class Judged:
         feedback, right = (
             np.array(flags, bool) for flags in ([c is not None for c in correct], [c != 0 for c in correct])
         )
+        named = codes[:, None] == np.arange(len(spec.classes))
+        # That an answer was right tells of the other classes too, but counting only those rows would bias them.
+        class_hits = np.where(feedback[:, None] & ~named, np.nan, named & right[:, None])
         if spec.binary:
             forecast, hit = p[:, 0], (codes == 1) == right
         else:
@@ -49,6 +54,8 @@ class Judged:
             hit.astype(np.float64),
             np.array(weights),
             np.array(report_weights),
+            p[:, : len(spec.classes)],
+            class_hits,
         )
 
 

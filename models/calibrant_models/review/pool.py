@@ -1,15 +1,15 @@
 """The reports to choose from, encoded."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats
-from calibrant_models.bundle import Bundle
-from calibrant_models.encoders.backend import Backend, embed
+from calibrant_models.amendments import current_rows
 from calibrant_models.encoders.text import TextReader
+from calibrant_models.network import Encoded
 from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
 from calibrant_models.tables.reports import ReportTable
@@ -22,41 +22,42 @@ class Pool:
     embeddings: Floats
     logits: Floats
     keyword_hits: Bools
-    open: Bools  # readable, and not labelled yet
-    first: Bools  # of the reports with its text
+    open: Bools  # gets a score, is the current version of its report, and is not labelled yet
+    first: Bools  # of the open reports with its text
 
 
 def read_pool(
-    start: Bundle | Schema,
     schema: Schema,
     table: ReportTable,
     reader: TextReader,
-    encoder: Backend,
+    encode: Callable[[Sequence[str | None]], Encoded],
     seen: set[str],
     progress: Progress,
 ) -> Pool:
     patterns = [_keyword_pattern(variable.keywords) for variable in schema.variables.values()]
     total, done = sum(len(reports.texts) for reports in table), 0
     pool = Pool(
-        np.zeros((total, encoder.architecture.hidden_size), np.float16),
+        np.zeros((total, encode([]).embeddings.shape[1]), np.float16),
         np.zeros((total, schema.width), np.float32),
         np.zeros((total, len(patterns)), bool),
         np.zeros(total, bool),
         np.zeros(total, bool),
     )
-    met: dict[int, int] = {}
+    ids, digests = np.zeros(total, np.int64), np.zeros(total, np.int64)
+    versions, placeholders = np.zeros(total), np.zeros(total, bool)
     for reports in table:
-        ids, texts = reader.read(reports.texts).ids, list(map(reader.normalise, reports.texts))
-        rows, embeddings = slice(done, done + len(ids)), embed(encoder, ids)
-        pool.embeddings[rows] = embeddings
-        pool.open[rows] = [len(tokens) > 0 and text not in seen for tokens, text in zip(ids, texts, strict=True)]
-        pool.first[rows] = [met.setdefault(hash(text), row) == row for row, text in enumerate(texts, done)]
-        if isinstance(start, Bundle):
-            pool.logits[rows] = start.head.logits(embeddings)
-        else:
-            pool.keyword_hits[rows] = [[bool(p and p.search(text)) for p in patterns] for text in texts]
-        done += len(ids)
+        encoded, texts = encode(reports.texts), list(map(reader.normalise, reports.texts))
+        rows = slice(done, done + len(texts))
+        pool.embeddings[rows], pool.logits[rows] = encoded.embeddings, encoded.logits
+        pool.open[rows] = encoded.ok & [text not in seen for text in texts]
+        pool.keyword_hits[rows] = [[bool(p and p.search(text)) for p in patterns] for text in texts]
+        ids[rows], digests[rows] = list(map(hash, reports.ids)), list(map(hash, texts))
+        versions[rows], placeholders[rows] = reports.versions, encoded.placeholders
+        done += len(texts)
         progress("Encoding", done, total)
+    pool.open[current_rows(ids.tolist(), versions, placeholders) != np.arange(total)] = False
+    open_rows = np.flatnonzero(pool.open)
+    pool.first[open_rows[np.unique(digests[open_rows], return_index=True)[1]]] = True
     return pool
 
 

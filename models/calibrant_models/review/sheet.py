@@ -1,17 +1,19 @@
 """The sheet that goes to the people who label."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from calibrant_models.bundle import Bundle
+from calibrant_models.encoders.backend import Backend, embed
 from calibrant_models.encoders.choice import open_backend
 from calibrant_models.encoders.text import TextReader
 from calibrant_models.encoders.weights import load_pretrained
 from calibrant_models.errors import UserError
-from calibrant_models.network import Network
+from calibrant_models.network import Encoded, Network
 from calibrant_models.progress import Progress, silent
 from calibrant_models.review.choice import choose
 from calibrant_models.review.pool import read_pool
@@ -19,7 +21,7 @@ from calibrant_models.review.wants import wants_from_descriptions, wants_from_sc
 from calibrant_models.schema import Schema
 from calibrant_models.tables.cells import parse_text
 from calibrant_models.tables.labelled import REVIEW_WEIGHT
-from calibrant_models.tables.reports import REVIEW_ROW, ReportTable
+from calibrant_models.tables.reports import REVIEW_ROW, VERSION, ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.times import parse_time
 
@@ -41,19 +43,21 @@ def review_sheet(
     if isinstance(start, Bundle):
         schema, network = start.schema, Network(start, backend)
         reader, encoder = network.reader, network.backend
+        encode: Callable[[Sequence[str | None]], Encoded] = network.encode
     else:
         schema, weights = start, load_pretrained(start.text.encoder)
         settings = schema.text.under(schema.text.encoder, weights.architecture.max_position_embeddings)
         reader = TextReader(weights.tokenizer_json, settings)
         encoder = open_backend(backend, weights)
-    table = ReportTable(source, schema.columns, {})
+        encode = partial(_encode_without_head, schema, reader, encoder)
+    table = ReportTable(source, schema.columns, {VERSION: "version"} if schema.columns.version else {})
     seen = {
         reader.normalise(text)
         for labelled in request.labelled
-        for reports in ReportTable(labelled, schema.columns, {})
+        for reports in ReportTable(labelled, schema.columns, {}, need_time=False)
         for text in reports.texts
     }
-    pool = read_pool(start, schema, table, reader, encoder, seen, progress)
+    pool = read_pool(schema, table, reader, encode, seen, progress)
     if not len(open_rows := np.flatnonzero(pool.open)):
         raise UserError(f"{source.path} has no report that is readable to {schema.text.encoder} and still unlabelled.")
     if isinstance(start, Bundle):
@@ -70,10 +74,17 @@ def review_sheet(
     return sheet.take(rng.permutation(len(sheet)))  # so that a sheet that is only half done is still a fair half
 
 
+def _encode_without_head(schema: Schema, reader: TextReader, encoder: Backend, texts: Sequence[str | None]) -> Encoded:
+    tokens = reader.read(texts)
+    return Encoded(embed(encoder, tokens.ids), np.zeros((len(texts), schema.width)), tokens.status, tokens.truncated)
+
+
 def _sheet(schema: Schema, source: ReportTable, reasons: dict[int, str], audit_weight: float) -> pa.Table:
     """The reports' own columns, under the schema's names, then an empty column for each variable."""
     table, columns = source.table, schema.columns
-    carried = {name: table.find(name) for name in (columns.time, *columns.keep, columns.weight) if name}
+    carried = {
+        name: table.find(name) for name in (columns.time, columns.version, *columns.keep, columns.weight) if name
+    }
     names = {own: name for name, own in carried.items() if own}
     for given, wanted in ((source.text_columns, columns.text), (source.id_columns, columns.id)):
         names = dict(zip(given, wanted if len(given) == len(wanted) else given, strict=True)) | names

@@ -28,6 +28,8 @@ GROUPED = {
     "comma": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
 }
 WHOLE = re.compile(r"(-?\d+)[.,]0+")
+WHOLE_ID = re.compile(r"(0|[1-9]\d*)[.,](?:0{1,2}|0{4,})")  # 12.000 may be twelve thousand
+ROUNDED_ID = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
 
 
 class BadCell(ValueError):
@@ -35,13 +37,20 @@ class BadCell(ValueError):
 
 
 class Ambiguous(BadCell):
-    """The rest of the column, or an option, may settle it."""
+    """The rest of the column, or a setting, may settle it."""
+
+    def __init__(self, doubt: str, setting: str, choices: str) -> None:
+        super().__init__(f"{doubt}. Say --{setting.replace('_', '-')} {choices}")
+        self.doubt, self.setting, self.choices = doubt, setting, choices
 
 
 def parse_field(record: Mapping[str, Any], field: str, parser: Callable[[Any], T]) -> T:
     """The error names the field and not its value, which may be a narrative and may be logged."""
     try:
         return parser(record.get(field))
+    except Ambiguous as problem:
+        remedy = f"Set [scorer] {problem.setting} to {problem.choices}"
+        raise BadCell(f"the field {field!r} {problem.doubt}. {remedy}") from None
     except BadCell as problem:
         raise BadCell(f"the field {field!r} {problem if field in record else 'is missing'}") from None
 
@@ -59,7 +68,7 @@ def parse_text(cell: Any) -> str | None:
         return None
     if isinstance(cell, bool):
         return str(cell).lower()
-    if isinstance(cell, float) and cell.is_integer():
+    if (isinstance(cell, float) and cell.is_integer()) or (isinstance(cell, Decimal) and cell == cell.to_integral()):
         return str(int(cell))
     if isinstance(cell, date):
         return cell.isoformat()
@@ -74,7 +83,16 @@ def parse_id(cell: Any) -> str:
     text = (parse_text(cell) or "").strip()
     if not text or len(text) > MOST_ID_CHARACTERS:
         raise BadCell(f"is no id. Give every report one, of at most {MOST_ID_CHARACTERS} characters")
-    return text
+    if text.isalnum():
+        return text
+    if ROUNDED_ID.fullmatch(text):
+        raise BadCell("is an id that a spreadsheet has rounded. Export the ids again, from a column formatted as text")
+    return plain_id(text)
+
+
+def plain_id(text: str) -> str:
+    """12.0 is 12 that has been through a column of floats. 007 stays as it is."""
+    return whole[1] if (whole := WHOLE_ID.fullmatch(text)) else text
 
 
 def decimal_marks(cell: Any) -> set[DecimalMark]:
@@ -90,7 +108,7 @@ def parse_number(cell: Any, mark: DecimalMark | None = None) -> float | None:
     if isinstance(cell, str):
         cell, marks = _digits(cell), decimal_marks(cell)
         if len(marks) == 2 and mark is None and ("," in cell or "." in cell):
-            raise Ambiguous("may hold a decimal mark or a thousands separator. Say --decimal point or comma")
+            raise Ambiguous("may hold a decimal mark or a thousands separator", "decimal", "point or comma")
         if not marks or (mark and mark not in marks) or not any(map(str.isdigit, cell)):
             raise BadCell("is not a number" + (f" with a decimal {mark}" if mark else ""))
         cell = cell.replace(",", "") if (mark or marks.pop()) == "point" else cell.replace(".", "").replace(",", ".")

@@ -9,9 +9,10 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from calibrant_models.tables import cells
+from calibrant_models.tables.source import DateOrder
 from calibrant_models.tables.times import parse_time
 
-KeptType = Literal["text", "integer", "number", "weight", "boolean", "time"]
+KeptType = Literal["text", "integer", "number", "weight", "boolean", "time", "version"]
 TIMESTAMP = pa.timestamp("us", "UTC")
 ARROW_TYPES: dict[KeptType, pa.DataType] = {
     "text": pa.string(),
@@ -20,7 +21,25 @@ ARROW_TYPES: dict[KeptType, pa.DataType] = {
     "weight": pa.float64(),
     "boolean": pa.bool_(),
     "time": TIMESTAMP,
+    "version": pa.float64(),
 }
+NUMBERED_VERSION = re.compile(r"(?:v|ver|version|r|rev)?\.? ?(\d{1,15}(?:[.,]\d+)?)", re.IGNORECASE)
+
+
+def parse_version(cell: Any, order: DateOrder | None = None) -> float | None:
+    """A number that grows with each version: the version's own, or its time in seconds."""
+    if cells.is_missing(cell):
+        return None
+    if match := NUMBERED_VERSION.fullmatch((cells.parse_text(cell) or "").strip()):
+        return float(match[1].replace(",", "."))
+    try:
+        return None if (time := parse_time(cell, order)) is None else time.timestamp()
+    except cells.Ambiguous:
+        raise
+    except cells.BadCell:
+        raise cells.BadCell("is no version. Give a number, or the time of the amendment") from None
+
+
 PARSERS: dict[KeptType, Callable[[Any, Any], Any]] = {
     "text": lambda cell, _: (cells.parse_text(cell) or "").strip() or None,
     "integer": cells.parse_integer,
@@ -28,6 +47,7 @@ PARSERS: dict[KeptType, Callable[[Any, Any], Any]] = {
     "weight": cells.parse_weight,
     "boolean": lambda cell, _: cells.parse_truth(cell),
     "time": parse_time,
+    "version": parse_version,
 }
 """Each takes a cell and its notation, if that is known."""
 

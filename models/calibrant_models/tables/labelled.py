@@ -1,11 +1,12 @@
 """Reports with their labels and sampling weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.amendments import current_rows
 from calibrant_models.errors import UserError
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.schema import Schema
@@ -24,6 +25,19 @@ class Labelled:
     weighted: bool
     chunk: Chunk  # the cells as read, for the further columns that were asked for
     notes: tuple[str, ...]
+
+    def each_id_once(self, placeholders: Bools) -> "Labelled":
+        """A report's current row takes its latest label of each variable. Its other rows get weight 0."""
+        rows, versions = np.arange(len(self.labels)), self.reports.versions
+        current = current_rows(self.reports.ids, versions, placeholders)
+        if not (repeats := int((current != rows).sum())):
+            return self
+        labels, weights = self.labels.copy(), np.zeros(len(rows))
+        for row in np.argsort(np.nan_to_num(versions, nan=-np.inf), kind="stable"):
+            labels[current[row]] = np.where(self.labels[row] == UNKNOWN, labels[current[row]], self.labels[row])
+            weights[current[row]] = self.weights[row] or weights[current[row]]
+        note = f"{repeats:,} rows repeat an id. Each report counts once, as its latest version."
+        return replace(self, labels=labels, weights=weights, notes=(*self.notes, note))
 
 
 def label_columns(source: ReportTable, schema: Schema) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -11,7 +12,8 @@ from calibrant_models.schema import fold
 from calibrant_models.tables.cells import Ambiguous, BadCell, decimal_marks
 from calibrant_models.tables.formats import open_format
 from calibrant_models.tables.formats.delimited import Delimited
-from calibrant_models.tables.source import TableSource
+from calibrant_models.tables.kept import parse_version
+from calibrant_models.tables.source import DateOrder, TableSource
 from calibrant_models.tables.times import date_orders, parse_time
 
 T = TypeVar("T")
@@ -26,8 +28,10 @@ class Chunk:
 
 
 class Table:
-    def __init__(self, source: TableSource, expected: Sequence[str] = ()) -> None:
-        self.source = source
+    """`usual_order` is for dates whose order neither the user nor their column settles."""
+
+    def __init__(self, source: TableSource, expected: Sequence[str] = (), usual_order: DateOrder | None = None) -> None:
+        self.source, self._usual_order = source, usual_order
         self._format = open_format(source, expected)
         self.names = self._format.names
         self.untyped = isinstance(self._format, Delimited)
@@ -75,16 +79,19 @@ class Table:
 
     def parse_written(self, chunk: Chunk, column: str, parser: Callable[[Any, Any], T]) -> list[T]:
         """Parse times or numbers, whose notation the user or the rest of the column may have to settle."""
-        timed = parser is parse_time
+        timed = parser in (parse_time, parse_version)
         given = self.source.date_order if timed else self.source.decimal
+        read: Callable[..., Any] = parser
+        if parser is parse_time:
+            read = partial(read, layout=self.source.time_format)
 
-        def parse(cell: Any) -> T:
+        def parse(cell: Any) -> Any:
             try:
-                return parser(cell, given)
+                return read(cell, given)
             except Ambiguous:
                 if column not in self._notations:
-                    self._notations[column] = self._notation(column, timed)
-                return parser(cell, self._notations[column])
+                    self._notations[column] = self.notation(column, timed=timed)
+                return read(cell, self._notations[column])
 
         return self.parse(chunk, column, parse)
 
@@ -93,7 +100,7 @@ class Table:
         shown = "an empty cell" if cell in (None, "") else repr(cell)[:80]
         return UserError(f"{self.source.path}, row {chunk.numbers[row]}, column {column!r}: {shown} {problem}.")
 
-    def _notation(self, column: str, timed: bool) -> str | None:
+    def notation(self, column: str, *, timed: bool) -> Any:
         """The one notation under which every cell of the column reads, if there is just one."""
         readings: Callable[[Any], set[Any]] = date_orders if timed else decimal_marks
         left = readings("")
@@ -105,4 +112,6 @@ class Table:
         # 1.234 is a fraction, except in the semicolon files of countries that write 1,234 for it.
         if len(left) == 2 and not timed and not commas and getattr(self._format, "delimiter", "") != ";":
             return "point"
+        if len(left) == 2 and timed:
+            return self._usual_order
         return left.pop() if len(left) == 1 else None

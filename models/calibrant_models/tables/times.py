@@ -1,21 +1,45 @@
-"""From a cell, or a field of a Kafka record, to a time in UTC. A time without a zone is taken as UTC."""
+"""From a cell, or a field of a Kafka record, to a time in UTC. A time without a zone is taken as UTC.
+
+Incidents lie in the past. That settles the century of a two-digit year, and shows up a number that only looks like
+seconds since 1970.
+"""
 
 import re
 import unicodedata
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from dateutil import parser
 
-from calibrant_models.tables.cells import Ambiguous, BadCell, is_missing
+from calibrant_models.tables.cells import Ambiguous, BadCell, is_missing, parse_number, parse_text
 from calibrant_models.tables.source import DateOrder
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+COUNTS = {  # the start, and the seconds in a unit
+    "epoch_s": (EPOCH, 1.0),
+    "epoch_ms": (EPOCH, 0.001),
+    "excel": (datetime(1899, 12, 30, tzinfo=UTC), 86_400.0),
+    "sas": (datetime(1960, 1, 1, tzinfo=UTC), 86_400.0),
+}
+EXCEL_1990 = 32_874  # a smaller count of days is as likely to be SAS's or Unix's
+MS_1980 = 3.2e11  # a smaller count of 12 digits is more likely a date and time run together
+NUMBER = re.compile(r"\d+(\.\d*)?|\d{5},\d+")
+ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?!\d)")
 YEAR_LAST = re.compile(r"(\d{1,2})([-/. ]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?!\d)(.*)")
 YEAR_FIRST = re.compile(r"(\d{4}) ?[-/.年] ?(\d{1,2})(?:(?: ?[-/.月] ?(\d{1,2})日?)|月)?(?![\d])(.*)")
+MONTH_BY_NAME = re.compile(r"^(\d{1,2})-?([A-Za-z]{3})-?(\d{4}|\d\d)(?:[: ]|$)")  # as SAS and Oracle write
+DOTTED_CLOCK = re.compile(r"(?<=\d)(,? +(?:at +)?|[T-](?=\d\d\.\d\d\.))(\d{1,2})\.(\d\d)(?:\.(\d\d))?(?!\d)")
 NAMED_OFFSET = re.compile(r"(:\d\d(?:\.\d+)? ?(?:[AaPp][Mm] ?)?)(?![AP]M)\(?((?i:UTC|GMT) ?|[A-Z]{2,5})([+-][\d:]+)\)?")
+FRACTION_OF_AN_HOUR = re.compile(r"\d[T ]\d{1,2}(:\d\d)?[.,]\d")  # which Python would read as that of a second
 NO_YEAR = datetime(1, 1, 1)
-NOT_A_TIME = "is not a time. Write it like 2021-03-01 or 2021-03-01T08:00:00Z"
+NOT_A_TIME = "is not a time. Write it like 2021-03-01T08:00:00Z, or give its pattern as [columns] time_format"
+DAY_OR_MONTH = "may have its day or its month first"
+
+
+class _PastYears(parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year if century_specified or year >= 100 else _past_year(year)
 
 
 def date_orders(cell: Any) -> set[DateOrder]:
@@ -28,7 +52,8 @@ def date_orders(cell: Any) -> set[DateOrder]:
     return {"mdy"} if int(match[3]) > 12 else {"dmy", "mdy"}
 
 
-def parse_time(cell: Any, order: DateOrder | None = None) -> datetime | None:
+def parse_time(cell: Any, order: DateOrder | None = None, layout: str | None = None) -> datetime | None:
+    """`layout` is a time format. ISO 8601 is read beside it, as that is what Calibrant itself writes."""
     if is_missing(cell):
         return None
     try:
@@ -36,50 +61,89 @@ def parse_time(cell: Any, order: DateOrder | None = None) -> datetime | None:
             time = cell
         elif isinstance(cell, date):
             time = datetime(cell.year, cell.month, cell.day)
-        elif isinstance(cell, str) and not cell.strip().replace(".", "", 1).isdigit():
+        elif layout:
+            time = _formatted(cell, layout)
+        elif isinstance(cell, str) and not NUMBER.fullmatch(cell.strip()):
             time = _written(cell.strip(), order)
         else:
-            time = _numeric(float(cell))
+            time = _numeric(float(cell.replace(",", ".") if isinstance(cell, str) else cell))
         return time.replace(tzinfo=UTC) if time.tzinfo is None else time.astimezone(UTC)
     except BadCell:
         raise
     except (ValueError, TypeError, ArithmeticError):
-        raise BadCell(NOT_A_TIME) from None
+        raise BadCell(f"does not fit the time format {layout}" if layout else NOT_A_TIME) from None
+
+
+def _formatted(cell: Any, layout: str) -> datetime:
+    text = (parse_text(cell) or "").strip()
+    if layout not in COUNTS:
+        with suppress(ValueError):
+            time = datetime.strptime(text, layout)
+            # strptime takes one digit for two, so a number that has lost its leading 0 would be cut up wrongly.
+            if not text.isdigit() or time.strftime(layout) == text:
+                return time.replace(year=_past_year(time.year % 100)) if "%y" in layout else time
+    if ISO_DATE.match(text) or layout not in COUNTS:
+        return datetime.fromisoformat(text if ISO_DATE.match(text) else "")
+    return _counted(parse_number(cell, "comma" if "," in text else "point") or 0, layout)
 
 
 def _numeric(number: float) -> datetime:
+    latest = _latest_year()
     if number.is_integer() and 1900 <= number <= 2200:
         return datetime(int(number), 1, 1)
     for digits, layout in ((6, "%Y%m"), (8, "%Y%m%d"), (14, "%Y%m%d%H%M%S")):
-        if number.is_integer() and 19 <= number / 10 ** (digits - 2) < 22:
-            return datetime.strptime(str(int(number)), layout)
-    if 1e8 <= number < 1e10:
-        return EPOCH + timedelta(seconds=number)
-    if 1e11 <= number < 1e13:
-        return EPOCH + timedelta(milliseconds=number)
-    raise BadCell(f"{NOT_A_TIME}; in a spreadsheet, format the column as dates")
+        if number.is_integer() and 1900 <= number // 10 ** (digits - 4) <= (latest if digits == 6 else 2199):
+            return _formatted(int(number), layout)
+    for least, most, count in ((EXCEL_1990, 1e5, "excel"), (1e8, 1e10, "epoch_s"), (MS_1980, 1e13, "epoch_ms")):
+        if least <= number < most and (time := _counted(number, count)).year <= latest:
+            return time
+    raise BadCell(
+        "is a number that is not plainly a time. Say how to read it with [columns] time_format or --time-format: "
+        f"a pattern such as %Y%m%d%H%M, or one of {', '.join(COUNTS)}"
+    )
+
+
+def _counted(number: float, count: str) -> datetime:
+    start, unit_s = COUNTS[count]
+    return start + timedelta(seconds=round(number * unit_s) if unit_s > 1 else number * unit_s)
 
 
 def _written(text: str, order: DateOrder | None) -> datetime:
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        text = unicodedata.normalize("NFKC", text[:100]).replace("−", "-")
-    text = NAMED_OFFSET.sub(_bare_offset, text)
+    if not FRACTION_OF_AN_HOUR.search(text):
+        with suppress(ValueError):
+            return datetime.fromisoformat(text)
+    text = MONTH_BY_NAME.sub(r"\1 \2 \3 ", unicodedata.normalize("NFKC", text[:100]).replace("−", "-")).strip()
+    text = NAMED_OFFSET.sub(_bare_offset, DOTTED_CLOCK.sub(_with_colons, re.sub(r"(?<=\d)T(?=\d)", " ", text)))
+    if FRACTION_OF_AN_HOUR.search(text):
+        raise BadCell(NOT_A_TIME)
     if match := YEAR_FIRST.match(text):
         day, rest = date(int(match[1]), int(match[2]), int(match[3] or 1)), match[4]
     elif match := YEAR_LAST.match(text):
         orders = {order} if order else date_orders(text)
         if len(orders) > 1 and int(match[1]) != int(match[3]):
-            raise Ambiguous("may have its day or its month first. Say --date-order dmy or mdy")
-        layout = ("%d %m " if "dmy" in orders else "%m %d ") + ("%Y" if len(match[4]) == 4 else "%y")
-        day, rest = datetime.strptime(f"{match[1]} {match[3]} {match[4]}", layout).date(), match[5]
+            raise Ambiguous(DAY_OR_MONTH, "date_order", "dmy or mdy")
+        year = int(match[4]) if len(match[4]) == 4 else _past_year(int(match[4]))
+        day_and_month = (match[1], match[3]) if "dmy" in orders else (match[3], match[1])
+        day, rest = date(year, int(day_and_month[1]), int(day_and_month[0])), match[5]
     else:
-        time = parser.parse(text, default=NO_YEAR, tzinfos=_zone)
+        time = parser.parse(text, _PastYears(), default=NO_YEAR, tzinfos=_zone)
         if time.year == NO_YEAR.year or not re.search("[A-Za-z]{3}", text):
             raise BadCell(NOT_A_TIME)
         return time
     return parser.parse(f"{day.isoformat()} {rest.strip(' T,')}", tzinfos=_zone)
+
+
+def _latest_year() -> int:
+    """With a year to spare, for zones and wrong clocks."""
+    return date.today().year + 1
+
+
+def _past_year(two_digits: int) -> int:
+    return (latest := _latest_year()) - (latest - two_digits) % 100
+
+
+def _with_colons(match: re.Match[str]) -> str:
+    return " " + ":".join(filter(None, match.groups()[1:]))
 
 
 def _bare_offset(match: re.Match[str]) -> str:

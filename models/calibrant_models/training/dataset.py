@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from calibrant_kernels.arrays import Ints
 from calibrant_models.columns import output_columns
+from calibrant_models.encoders.language import other_language_share
 from calibrant_models.encoders.text import MOST_FOREIGN_SHARE, TextReader, Tokens, foreign_share
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import conflict_notes, text_notes
 from calibrant_models.evaluation.evaluate import RANDOM_SAMPLING
-from calibrant_models.schema import MULTILINGUAL_ENCODER, Schema
+from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, Columns, Schema
 from calibrant_models.status import Status
 from calibrant_models.tables.kept import KeptType
 from calibrant_models.tables.labelled import Labelled, label_columns, read_labelled
@@ -23,7 +24,9 @@ from calibrant_models.training.parts import Parts, duplicate_groups, parse_part,
 
 @dataclass(frozen=True)
 class Dataset:
+    columns: Columns  # the schema's, with what the table showed of how to read them
     data: Labelled
+    texts: list[str]  # normalised
     kept: dict[str, KeptType]
     tokens: Tokens
     parts: Parts
@@ -50,14 +53,20 @@ def read_dataset(schema: Schema, source: TableSource, reader: TextReader, seed: 
         given=np.array(table.table.parse(data.chunk, part_column, parse_part)) if part_column else None,
         times=_times(data, source) if by_time else None,
     )
+    conflicts = conflict_notes(schema, data.reports.ids, texts, data.labels)
+    data = data.each_id_once(tokens.status == Status.PLACEHOLDER)  # after the split, as earlier versions may train
     notes = [
         *data.notes,
         *text_notes(tokens.status, tokens.truncated, schema.text.max_tokens),
-        *conflict_notes(schema, data.reports.ids, texts, data.labels),
+        *conflicts,
     ]
     if parts.dropped:
         notes.append(f"{parts.dropped:,} rows repeat the id or text of a row in an earlier part, and are left out.")
-    return Dataset(data, table.kept, tokens, parts, notes + [RANDOM_SAMPLING] * (not data.weighted))
+    if schema.text.encoder == DEFAULT_ENCODER and (share := other_language_share(texts)) > MOST_FOREIGN_SHARE:
+        notes.append(f"{share:.0%} of the texts are not in English. {MULTILINGUAL_ENCODER} would read them better.")
+    if not data.weighted:
+        notes.append(RANDOM_SAMPLING)
+    return Dataset(table.learned_columns(), data, texts, table.kept, tokens, parts, notes)
 
 
 def _check_readable(encoder: str, texts: Sequence[str | None], tokens: Tokens) -> None:

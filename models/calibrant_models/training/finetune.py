@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import joblib
@@ -18,7 +18,8 @@ from calibrant_models.encoders.torch_backend import TorchBackend, bert_from, poo
 from calibrant_models.encoders.weights import EncoderWeights
 from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
-from calibrant_models.training.targets import Loss, Targets
+from calibrant_models.training.examples import Examples
+from calibrant_models.training.targets import Loss
 
 AVERAGING = 8  # the average of the weights spans about the last eighth of the steps so far
 BATCH_ROWS = 16
@@ -28,13 +29,6 @@ IMITATION = 4.0  # the weight of the squared distance from a teacher's embedding
 LEAST_STEPS = 600  # small tables get more epochs, up to MOST_EPOCHS
 MOST_EPOCHS = 10
 WARM_UP_SHARE = 0.04
-
-
-@dataclass(frozen=True)
-class Examples:
-    ids: Sequence[Ints]
-    targets: Targets
-    embeddings: Floats | None = None  # a teacher's, to imitate
 
 
 @dataclass(frozen=True)
@@ -50,7 +44,7 @@ def finetune(
     weights: EncoderWeights,
     start: Head,
     schema: Schema,
-    train: Examples,
+    draw_epoch: Callable[[], Examples],
     validation: Examples,
     recipe: Recipe,
     progress: Progress,
@@ -64,6 +58,7 @@ def finetune(
     rng = np.random.default_rng(recipe.seed)
     network = _Network(weights, start, schema, recipe.loss)
     average = copy.deepcopy(network)
+    train = draw_epoch()
     steps_an_epoch = math.ceil(len(train.ids) / BATCH_ROWS)
     epochs = max(recipe.epochs, min(math.ceil(LEAST_STEPS / steps_an_epoch), MOST_EPOCHS))
     steps = epochs * steps_an_epoch
@@ -75,7 +70,8 @@ def finetune(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / (WARM_UP_SHARE * steps), 1))
     best, least = (weights, start), math.inf
     for epoch in range(epochs):
-        for step, rows in enumerate(_batches(train, rng), start=epoch * steps_an_epoch + 1):
+        train = draw_epoch() if epoch else train
+        for step, rows in enumerate(_batches(train, rng)[:steps_an_epoch], start=epoch * steps_an_epoch + 1):
             torch.autograd.backward(network.loss(train, rows) / BATCH_ROWS)
             torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimiser.step()
@@ -127,7 +123,8 @@ class _Network(torch.nn.Module):
         total = (losses * known).sum()
         if examples.embeddings is not None:
             wanted = torch.from_numpy(examples.embeddings[rows]).to(self._device)
-            total = total + IMITATION * ((embeddings - wanted) ** 2).mean(dim=1).sum()
+            taught = ~wanted[:, 0].isnan()
+            total = total + IMITATION * ((embeddings[taught] - wanted[taught]) ** 2).mean(dim=1).sum()
         return total
 
     def _losses(self, logits: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -6,10 +6,12 @@ from typing import Literal
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.amendments import current_rows
 from calibrant_models.calibration.fitted import Calibration
 from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.encoders.head import Head
 from calibrant_models.errors import UserError
+from calibrant_models.fingerprints import fingerprints
 from calibrant_models.outcomes import label_losses
 from calibrant_models.probes import ROWS_TO_TRY, settle_precision
 from calibrant_models.progress import Progress, silent
@@ -17,7 +19,7 @@ from calibrant_models.schema import Variable
 from calibrant_models.scoring import Model
 from calibrant_models.tables.feedback import feedback_codes, feedback_columns, read_feedback
 from calibrant_models.tables.reader import Chunk
-from calibrant_models.tables.reports import Reports, ReportTable
+from calibrant_models.tables.reports import Reports, ReportTable, weight_and_version
 from calibrant_models.tables.source import TableSource
 from calibrant_models.training.calibrate import calibrate_variable
 from calibrant_models.training.linear import Features, Problem, fit_linear
@@ -52,18 +54,21 @@ def learn(
 ) -> Update:
     """`texts` is a table of reports to join by id, for feedback that does not carry its texts."""
     bundle, schema = model.bundle, model.bundle.schema
-    table = ReportTable(source, schema.columns, {}, need_text=texts is None)
+    table = ReportTable(source, schema.columns, {}, need_text=texts is None, need_time=False)
     if schema.columns.weight:
         table.table.require("weight", "The bundle is calibrated with sampling weights, so each answer needs one.")
     chunk = table.table.whole([*table.columns, *feedback_columns(table.table)])
     reports, feedback = table.reports(chunk), read_feedback(table.table, chunk, schema)
-    narratives = (
-        reports.texts if texts is None else _join(table, chunk, reports, ReportTable(texts, schema.columns, {}))
-    )
+    narratives = reports.texts if texts is None else _join(model, table, chunk, reports, texts)
     encoded = model.network.encode_all(narratives, progress)
     ids = reports.ids
-    groups = duplicate_groups(ids, [model.network.reader.normalise(text) for text in narratives])
-    notes = [f"{(~encoded.ok).sum():,} rows have no readable text, and are left out."] if not encoded.ok.all() else []
+    plain = [model.network.reader.normalise(text) for text in narratives]
+    groups = duplicate_groups(ids, plain)
+    notes = (
+        [f"{(~encoded.ok).sum():,} rows have no text that gets a score, and are left out."]
+        if not encoded.ok.all()
+        else []
+    )
     # An answer that is judged again is a correction, not more evidence.
     latest = {key: row for row, key in enumerate(zip(feedback.variables, ids, feedback.answers, strict=True))}
 
@@ -94,7 +99,10 @@ def learn(
         raise UserError(f"{source.path}: learning needs {LEAST_ANSWERS} answers on different texts for some variable.")
     held_out = bundle.held_out.model_copy(update={"logits": reference})
     changed = replace(bundle, head=Head(weight, bias), calibrations=calibrations, held_out=held_out)
-    changed = settle_precision(changed, model.network.reader.read(narratives[:ROWS_TO_TRY]).ids)
+    if (known := bundle.training.fingerprints) is not None:
+        seen = np.union1d(known, fingerprints([text for text, ok in zip(plain, encoded.ok, strict=True) if ok]))
+        changed = replace(changed, training=bundle.training.model_copy(update={"fingerprints": seen}))
+    changed = settle_precision(changed, model.network.reader.read(narratives[: 2 * ROWS_TO_TRY]).ids)
     return conclude(bundle, changed, "learned", comparisons, notes)
 
 
@@ -109,12 +117,16 @@ def update_head(
     return head, calibrate_variable(variable, logits[rows], answers.codes[rows], answers.weights[rows]), logits[rows]
 
 
-def _join(feedback: ReportTable, chunk: Chunk, reports: Reports, source: ReportTable) -> list[str | None]:
+def _join(model: Model, feedback: ReportTable, chunk: Chunk, reports: Reports, texts: TableSource) -> list[str | None]:
+    source = ReportTable(texts, model.bundle.schema.columns, weight_and_version(model.bundle.kept), need_time=False)
     feedback.require_ids()
     source.require_ids()
     ids = reports.ids
     wanted = set(ids)
-    found = {id_: text for each in source for id_, text in zip(each.ids, each.texts, strict=True) if id_ in wanted}
+    rows = [row for each in source for row in zip(each.ids, each.texts, each.versions, strict=True) if row[0] in wanted]
+    placeholders = np.array([model.network.reader.is_placeholder(text) for _, text, _ in rows], bool)
+    current = current_rows([row[0] for row in rows], np.array([row[2] for row in rows]), placeholders)
+    found = {rows[row][0]: rows[row][1] for row in current.tolist()}
     for row, id_ in enumerate(ids):
         if id_ not in found:
             problem = f"is not an id in {source.table.source.path}. Correct it, or remove the row"

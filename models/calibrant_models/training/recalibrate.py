@@ -1,5 +1,6 @@
 """New calibrators on the same encoder. A variable whose new map is no better keeps its old one."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +9,13 @@ from calibrant_kernels.arrays import Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.errors import UserError
-from calibrant_models.evaluation.evaluate import Sample
+from calibrant_models.evaluation.samples import Sample, unseen_sample
 from calibrant_models.outcomes import UNKNOWN, label_losses
+from calibrant_models.probes import with_bf16
 from calibrant_models.progress import Progress, silent
 from calibrant_models.scoring import Model
 from calibrant_models.tables.labelled import read_labelled
-from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.reports import ReportTable, weight_and_version
 from calibrant_models.tables.source import TableSource
 from calibrant_models.training.calibrate import calibrate_variable
 from calibrant_models.training.parts import duplicate_groups, group_folds
@@ -24,23 +26,31 @@ LEAST_LABELS = 50
 
 def recalibrate_from_table(model: Model, source: TableSource, progress: Progress = silent) -> Update:
     bundle = model.bundle
-    data = read_labelled(ReportTable(source, bundle.schema.columns, bundle.kept), bundle.schema)
+    table = ReportTable(source, bundle.schema.columns, weight_and_version(bundle.kept), need_time=False)
+    data = read_labelled(table, bundle.schema)
     if (weight := bundle.schema.columns.weight) and not data.weighted:
         raise UserError(
             f"{source.path} has no column {weight!r}, and the bundle is calibrated with those sampling weights. "
             "Add it, with 1 in each row if the rows are a random sample."
         )
-    encoded = model.network.encode_all(data.reports.texts, progress)
-    sample = Sample(data.reports.ids, encoded.logits, data.labels, data.weights * encoded.ok)
+    sample, notes = unseen_sample(model, data, source.path, progress)
     groups = duplicate_groups(sample.ids, [model.network.reader.normalise(text) for text in data.reports.texts])
-    update = recalibrate(bundle, sample, groups, progress)
-    return replace(update, notes=[*data.notes, *update.notes])
+    return recalibrate(bundle, sample, groups, notes, progress)
 
 
-def recalibrate(bundle: Bundle, sample: Sample, groups: Ints, progress: Progress = silent) -> Update:
+def recalibrate(
+    bundle: Bundle,
+    sample: Sample,
+    groups: Ints,
+    notes: list[str],
+    progress: Progress = silent,
+    only: Collection[str] | None = None,
+) -> Update:
     """Each row is judged by a map that was fitted without it, or any row of its group."""
     calibrations, comparisons, scarce = dict(bundle.calibrations), {}, []
     for done, (name, codes) in enumerate(zip(bundle.schema.variables, sample.labels.T, strict=True), 1):
+        if only is not None and name not in only:
+            continue
         rows = np.flatnonzero((codes != UNKNOWN) & (sample.weights > 0))
         if len(set(groups[rows])) < LEAST_LABELS:
             scarce.append(f"{name} ({len(rows)})")
@@ -56,7 +66,10 @@ def recalibrate(bundle: Bundle, sample: Sample, groups: Ints, progress: Progress
             calibrations[name] = calibrate_variable(bundle.schema.variables[name], z, y, w)
         progress("Calibrating", done, len(calibrations))
     if not comparisons:
-        raise UserError(f"Recalibrating needs {LEAST_LABELS} labels of a variable. There are: {', '.join(scarce)}.")
-    notes = [f"Fewer than {LEAST_LABELS} labels, so unchanged: {', '.join(scarce)}."] if scarce else []
-    changed = replace(bundle, calibrations=calibrations)
+        raise UserError(
+            " ".join([f"Recalibrating needs {LEAST_LABELS} labels of a variable; found {', '.join(scarce)}.", *notes])
+        )
+    if scarce:
+        notes = [*notes, f"Fewer than {LEAST_LABELS} labels, so unchanged: {', '.join(scarce)}."]
+    changed = with_bf16(replace(bundle, calibrations=calibrations), None)  # a steeper map magnifies its rounding
     return conclude(bundle, changed, "recalibrated", comparisons, notes)

@@ -31,6 +31,9 @@ class Targets:
     def __getitem__(self, rows: Ints) -> "Targets":
         return Targets(self.values[rows], self.known[rows])
 
+    def prevalence(self) -> Floats:
+        return np.asarray(self.values.sum(axis=0) / np.maximum(self.known.sum(axis=0), 1), np.float32)
+
     def prevalence_bias(self, schema: Schema) -> Floats:
         """The logit, or log, of each class's prevalence."""
         rate = (self.values.sum(axis=0) + 0.5) / (self.known.sum(axis=0) + 1)

@@ -1,5 +1,6 @@
 """From a schema and a labelled table to a bundle and its test figures."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -7,14 +8,18 @@ from typing import Literal
 import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.bundle import Bundle, HeldOut
+from calibrant_models.bundle import Bundle, HeldOut, TrainingTexts
 from calibrant_models.encoders.backend import embed
 from calibrant_models.encoders.choice import open_backend
+from calibrant_models.encoders.extent import Extent
+from calibrant_models.encoders.familiarity import Vocabulary
 from calibrant_models.encoders.head import Head
 from calibrant_models.encoders.text import TextReader
 from calibrant_models.encoders.weights import EncoderWeights, load_pretrained
-from calibrant_models.evaluation.evaluate import Evaluation, Questions, Sample, evaluate
+from calibrant_models.evaluation.evaluate import Evaluation, Questions, evaluate
+from calibrant_models.evaluation.samples import Sample
 from calibrant_models.extras import require_extra
+from calibrant_models.fingerprints import fingerprints
 from calibrant_models.overlap import in_steps
 from calibrant_models.probes import make_probes, settle_precision
 from calibrant_models.progress import Progress, silent
@@ -22,13 +27,17 @@ from calibrant_models.schema import Schema
 from calibrant_models.status import Status
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
-from calibrant_models.training.calibrate import calibrate
+from calibrant_models.training.augmentation import Augmenter
+from calibrant_models.training.calibrate import calibrate, group_spreads
 from calibrant_models.training.dataset import Dataset, read_dataset
+from calibrant_models.training.examples import Examples
 from calibrant_models.training.frozen import Fitted, fit_frozen
 from calibrant_models.training.parts import Part
 from calibrant_models.training.targets import Loss, Targets
 
 Mode = Literal["full", "frozen", "fast"]
+SENTENCE = re.compile(r"\S.*?(?:[.!?](?= )|[。!?]|$)")
+SENTENCES_TO_TRY = 600
 
 
 @dataclass(frozen=True)
@@ -51,21 +60,31 @@ def train(
     schema = schema.model_copy(update={"text": schema.text.under(name, encoder.architecture.max_position_embeddings)})
     reader = TextReader(encoder.tokenizer_json, schema.text)
     dataset = read_dataset(schema, source, reader, options.seed, options.by_time)
-    data, parts = dataset.data, dataset.parts
+    data, parts, extent = dataset.data, dataset.parts, None
+    schema = schema.model_copy(update={"columns": dataset.columns})
+    fitted_on = parts.rows(Part.TRAIN, Part.VALIDATION, Part.CALIBRATION)
     if options.mode == "frozen":
         embeddings = _embed(encoder, dataset, np.flatnonzero(parts.of_row != Part.UNUSED), progress)
         fitted = fit_frozen(schema, embeddings, data.labels, parts, options.loss, progress)
+        extent = Extent.learn(embeddings[fitted_on], _embed_sentences(encoder, reader, dataset, fitted_on))
     else:
         encoder, head = _tune(schema, encoder, reader, dataset, options, progress)
         embeddings = _embed(encoder, dataset, parts.rows(Part.CALIBRATION, Part.TEST), progress)
         fitted = Fitted(head, head.logits(embeddings), parts.rows(Part.CALIBRATION))
     rows, test = fitted.calibration_rows, parts.rows(Part.TEST)
     calibrations = calibrate(schema, fitted.logits[rows], data.labels[rows], data.weights[rows])
-    honest = np.r_[rows[data.weights[rows] > 0], test]
+    honest = np.r_[rows, test][data.weights[np.r_[rows, test]] > 0]
     unscored = float(np.mean(dataset.tokens.status != Status.OK))
     held_out = HeldOut.sample(fitted.logits[honest], data.weights[honest], unscored)
     probes = make_probes(encoder, schema.text)
-    bundle = Bundle(schema, dataset.kept, encoder, fitted.head, calibrations, probes, held_out, {})
+    texts = TrainingTexts(
+        vocabulary=Vocabulary.learn([dataset.tokens.ids[row] for row in fitted_on], reader.language),
+        extent=extent,
+        fingerprints=np.unique(fingerprints([dataset.texts[row] for row in fitted_on])),
+    )
+    bundle = Bundle(schema, dataset.kept, encoder, fitted.head, calibrations, probes, held_out, {}, texts)
+    spreads = group_spreads(schema, bundle.probabilities(fitted.logits[honest]), data, honest)
+    bundle = replace(bundle, held_out=held_out.model_copy(update={"group_spreads": spreads}))
     bundle = settle_precision(bundle, [dataset.tokens.ids[row] for row in honest[::-1]])
     ids = data.reports.ids
     sample = Sample([ids[row] for row in test], fitted.logits[test], data.labels[test], data.weights[test])
@@ -90,16 +109,22 @@ def _embed(encoder: EncoderWeights, dataset: Dataset, rows: Ints, progress: Prog
     return embeddings
 
 
+def _embed_sentences(encoder: EncoderWeights, reader: TextReader, dataset: Dataset, rows: Ints) -> Floats:
+    rng = np.random.default_rng(0)
+    each = (SENTENCE.findall(dataset.texts[row]) for row in rng.choice(rows, min(SENTENCES_TO_TRY, 2 * len(rows))))
+    ids = reader.read([sentences[rng.integers(len(sentences))] for sentences in each]).ids
+    return embed(open_backend("auto", encoder), [tokens for tokens in ids if len(tokens)])
+
+
 def _tune(
     schema: Schema, encoder: EncoderWeights, reader: TextReader, dataset: Dataset, options: Options, progress: Progress
 ) -> tuple[EncoderWeights, Head]:
-    from calibrant_models.training.finetune import Examples
     from calibrant_models.training.tuned import Tuning
 
     unlabelled = []
     if options.unlabelled:
-        known = set(map(reader.normalise, dataset.data.reports.texts))  # held-out texts must stay unseen
-        for reports in ReportTable(options.unlabelled, schema.columns, {}):
+        known = set(dataset.texts)  # held-out texts must stay unseen
+        for reports in ReportTable(options.unlabelled, schema.columns, {}, need_time=False):
             fresh = [text for text in reports.texts if reader.normalise(text) not in known]
             unlabelled += [ids for ids in reader.read(fresh).ids if len(ids)]
     targets = Targets.of(schema, dataset.data.labels)
@@ -107,6 +132,8 @@ def _tune(
         Examples([dataset.tokens.ids[row] for row in rows], targets[rows])
         for rows in map(dataset.parts.rows, (Part.TRAIN, Part.VALIDATION))
     )
-    tuning = Tuning(schema, training, validation, options.loss, options.seed, progress)
+    texts = [dataset.texts[row] for row in dataset.parts.rows(Part.TRAIN)]
+    augmenter = Augmenter(schema, reader, texts, training, options.seed)
+    tuning = Tuning(schema, training, validation, augmenter, options.loss, options.seed, progress)
     tuned = tuning.full(encoder)
     return tuning.distil(*tuned, unlabelled) if options.mode == "fast" else tuned

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from calibrant_models.encoders.head import Head
 from calibrant_models.encoders.weights import EncoderWeights
 from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
-from calibrant_models.training.finetune import Examples, Recipe, finetune
+from calibrant_models.training.augmentation import Augmenter
+from calibrant_models.training.examples import Examples
+from calibrant_models.training.finetune import Recipe, finetune
 from calibrant_models.training.shrink import shrink
 from calibrant_models.training.targets import Loss, Targets
 
@@ -28,6 +31,7 @@ class Tuning:
     schema: Schema
     train: Examples
     validation: Examples
+    augmenter: Augmenter
     loss: Loss
     seed: int
     progress: Progress
@@ -36,7 +40,7 @@ class Tuning:
         weight = np.zeros((pretrained.architecture.hidden_size, self.schema.width), np.float32)
         start = Head(weight, self.train.targets.prevalence_bias(self.schema))
         recipe = Recipe("Fine-tuning", TEACHER_EPOCHS, TEACHER_RATE, self.loss, self.seed)
-        return finetune(pretrained, start, self.schema, self.train, self.validation, recipe, self.progress)
+        return self._finetune(pretrained, start, self.train, recipe)
 
     def distil(self, teacher: EncoderWeights, head: Head, unlabelled: Sequence[Ints]) -> tuple[EncoderWeights, Head]:
         """The student imitates the teacher's embeddings and probabilities, and sees the labels too."""
@@ -48,4 +52,10 @@ class Tuning:
         examples = Examples(ids, Targets(soft, np.ones(soft.shape, bool)), embeddings)
         student = shrink(teacher, STUDENT_LAYERS, int(STUDENT_WIDTH * teacher.architecture.intermediate_size))
         recipe = Recipe("Distilling", STUDENT_EPOCHS, STUDENT_RATE, self.loss, self.seed)
-        return finetune(student, head, self.schema, examples, self.validation, recipe, self.progress)
+        return self._finetune(student, head, examples, recipe)
+
+    def _finetune(
+        self, weights: EncoderWeights, head: Head, examples: Examples, recipe: Recipe
+    ) -> tuple[EncoderWeights, Head]:
+        draw_epoch = partial(self.augmenter.epoch, examples)
+        return finetune(weights, head, self.schema, draw_epoch, self.validation, recipe, self.progress)

@@ -28,15 +28,14 @@ class Stream:
         self.bundle, self.card, self.state = bundle, card or bundle.card(), State(path)
         self.monitor, self.rng, self.clock = Monitor(self.state, settings), np.random.default_rng(0), 0
 
-    def score(self, ids, change=None, weights=None):
+    def score(self, ids, change=None, weights=None, version=np.nan, placeholder=False):
         logits = self.rng.choice(self.bundle.held_out.logits, len(ids))
         p = self.bundle.probabilities(logits)
         p, self.clock = change(p) if change else p, self.clock + len(ids)
         weights = np.ones(len(ids)) if weights is None else weights
         with self.state.transaction():
-            self.monitor.observe_scores(
-                Scores(self.card, list(ids), self.clock + np.arange(len(ids)), p, logits, weights)
-            )
+            times, marks = self.clock + np.arange(len(ids)), (np.full(len(ids), v) for v in (version, placeholder))
+            self.monitor.observe_scores(Scores(self.card, list(ids), times, p, logits, weights, *marks))
         return p
 
     def label(self, labels):
@@ -197,9 +196,98 @@ def test_recovery_uses_only_the_labels_since_the_alert(model, tmp_path):
 
 
 def test_a_file_that_is_not_this_format_is_refused(tmp_path):
-    State(path := tmp_path / "monitor.db").db.execute("PRAGMA user_version = 2")
-    with pytest.raises(UserError, match="format version 2"):
+    State(path := tmp_path / "monitor.db").db.execute("PRAGMA user_version = 3")
+    with pytest.raises(UserError, match="format version 3"):
         State(path)
     (tmp_path / "notes.db").write_text("not a database at all, but long enough to have a header")
     with pytest.raises(UserError, match=r"notes\.db"):
         State(tmp_path / "notes.db")
+
+
+def classed(stream, rows, rates):
+    """Labels of `injury` drawn at these rates, for reports that were all forecast at 55%, 28.5% and 16.5%."""
+    ids = [f"r{stream.clock + row}" for row in range(rows)]
+    stream.score(ids, lambda p: np.column_stack([p[:, :7], np.tile([0.55, 0.285, 0.165], (len(p), 1))]))
+    drawn = stream.rng.choice(["uninjured", "minor", "serious"], rows, p=rates)
+    return [Label(id_, "injury", str(name)) for id_, name in zip(ids, drawn, strict=True)]
+
+
+def calibration_alerts(stream):
+    return [
+        json.loads(content) for (content,) in stream.state.all("SELECT json FROM alerts WHERE signal = 'calibration'")
+    ]
+
+
+def test_a_class_below_the_top_is_watched_and_named(stream):
+    stream.label(classed(stream, 20_000, [0.55, 0.285, 0.165]))
+    assert calibration_alerts(stream) == []
+    stream.label(classed(stream, 600, [0.55, 0.085, 0.365]))
+    stream.label(classed(stream, 2000, [0.55, 0.285, 0.165]))
+    raised, cleared = calibration_alerts(stream)
+    assert raised["labels"] < 20_600 and raised["class"] in ("minor", "serious") and cleared["state"] == "cleared"
+    assert f"{raised['class']} was forecast at" in raised["message"]
+
+
+def test_honest_feedback_on_one_answer_raises_no_alert_on_the_other_classes(stream):
+    truths = classed(stream, 5000, [0.55, 0.285, 0.165])
+    stream.label(label._replace(value="serious", correct=label.value == "serious") for label in truths)
+    assert calibration_alerts(stream) == []
+
+
+@pytest.mark.parametrize(
+    ("later", "stored"),
+    [
+        ([("head_on", False)], ("angle", None)),
+        ([("angle", True), ("head_on", False)], ("angle", None)),
+        ([("angle", False)], ("angle", 0)),
+        ([("rear_end", True), ("head_on", False)], ("rear_end", 1)),
+    ],
+)
+def test_feedback_replaces_a_known_class_only_if_it_contradicts_it(stream, later, stored):
+    stream.score("a")
+    stream.label([Label("a", "collision", "angle"), *(Label("a", "collision", *each) for each in later)])
+    assert stream.state.all("SELECT value, correct FROM labels") == [stored]
+
+
+def test_amending_one_report_evicts_no_other(stream):
+    stream.score([str(row) for row in range(100)])
+    for _ in range(300):
+        stream.score(["99"])
+    forget(stream.state, MonitorSettings(max_reports=100), time.time())
+    assert stream.state.one("SELECT count(*) FROM reports") == 100
+
+
+def test_amendments_rank_by_version_then_time_and_a_placeholder_is_below_all(stream):
+    stream.score("a", lambda p: p * np.nan, version=9, placeholder=True)
+    [kept] = stream.score("a", version=2)[:, 0]
+    stream.label([Label("a", "rollover", "no")])
+    stream.score("a", version=1)
+    stream.score("a")
+    stream.score("a", lambda p: p * np.nan, version=3, placeholder=True)
+    assert stream.window().forecast.tolist() == [kept]
+
+
+def test_a_score_stamped_in_the_future_gives_way_to_the_next(stream):
+    stream.clock = int((time.time() + 365 * DAY_S) * 1e6)
+    stream.score("a")
+    stream.clock = int(time.time() * 1e6)
+    [later] = stream.score("a")[:, 0]
+    stream.label([Label("a", "rollover", "no")])
+    assert stream.window().forecast.tolist() == [later]
+
+
+def test_each_variable_is_recalibrated_from_its_own_alert(model, tmp_path):
+    stream = Stream(model.bundle, path := tmp_path / "monitor.db")
+    for rows, shifts_ in ((2500, (2, 0)), (800, (2, 2))):
+        p = stream.score(ids := [f"r{stream.clock + row}" for row in range(rows)])
+        truths = stream.rng.uniform(size=(rows, 2)) < expit(logit(p[:, :2]) + shifts_)
+        stream.label(
+            Label(id_, name, "yes" if true else "no")
+            for id_, pair in zip(ids, truths, strict=True)
+            for name, true in zip(("rollover", "speeding"), pair, strict=True)
+        )
+    update = recalibrate_from_state(model.bundle, path, None)
+    assert {name: 3300 - c.n for name, c in update.comparisons.items()} == dict(stream.alerts("variable", "labels"))
+    z = model.bundle.held_out.logits
+    truth = expit(logit(model.bundle.probabilities(z)[:, :2]) + 2)
+    assert update.bundle.probabilities(z)[:, :2].mean(axis=0) == pytest.approx(truth.mean(axis=0), abs=0.04)

@@ -58,7 +58,7 @@ class Grid(ABC):
     def _cell(self, cell: Any) -> Any: ...
 
 
-def find_header(rows: list[Row], expected: Sequence[str]) -> tuple[tuple[int, int, int], Row | None]:
+def find_header(rows: Sequence[Row], expected: Sequence[str]) -> tuple[tuple[int, int, int], Row | None]:
     """How well the rows read as a table, and the first that has expected names or fills the table's width."""
     rows = [row for row in rows if any(map(_filled, row[1]))]
     if not rows:

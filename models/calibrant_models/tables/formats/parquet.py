@@ -1,29 +1,55 @@
-"""Parquet files, with a column for each field of a struct."""
+"""Parquet files, folders of them and tables in memory, with a column for each field of a struct."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from calibrant_models.errors import UserError
 from calibrant_models.tables.formats.rows import Row
 
+BATCH_ROWS = 4096
+BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 
-class Parquet:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        flat = [(field.name, part.name) for field in parquet_schema(path) for part in field.flatten()]
+
+class Arrow:
+    def __init__(self, path: Path, frame: pa.Table | None = None) -> None:
+        self._path, self._frame = path, frame
+        self._folder = _open_folder(path) if frame is None and path.is_dir() else None
+        schema = frame.schema if frame is not None else self._folder.schema if self._folder else parquet_schema(path)
+        flat = [(field.name, part.name) for field in schema for part in field.flatten()]
         self._owners, self.names = [owner for owner, _ in flat], [name for _, name in flat]
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
-        first, owners = 1, sorted({self._owners[at] for at in columns})
-        with pq.ParquetFile(self._path, pre_buffer=False, buffer_size=1 << 20) as file:
-            for batch in file.iter_batches(4096, columns=owners, use_threads=False):
-                table = pa.table(batch).flatten()
-                cells = [_microseconds(table[self.names[at]]).to_pylist() for at in columns]
-                yield from enumerate(zip(*cells, strict=True), first)
-                first += batch.num_rows
+        first = 1
+        for batch in self._batches(sorted({self._owners[at] for at in columns})):
+            table = pa.table(batch).flatten()
+            cells = [self._plain(table, self.names[at]).to_pylist() for at in columns]
+            yield from enumerate(zip(*cells, strict=True), first)
+            first += batch.num_rows
+
+    def _batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        if self._frame is not None:
+            yield from self._frame.select(columns).to_batches(BATCH_ROWS)
+        elif self._folder:
+            for file in self._folder.get_fragments():
+                yield from file.to_batches(self._folder.schema, columns, batch_size=BATCH_ROWS, use_threads=False)
+        else:
+            with pq.ParquetFile(self._path, pre_buffer=False, buffer_size=1 << 20) as file:
+                yield from file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+
+    def _plain(self, table: pa.Table, name: str) -> pa.ChunkedArray:
+        column = table[name]
+        if pa.types.is_timestamp(column.type):
+            return column.cast(pa.timestamp("us", column.type.tz), safe=False)
+        if getattr(column.type, "value_type", column.type) not in BINARY or pa.types.is_nested(column.type):
+            return column
+        try:
+            return column.cast(pa.large_string())  # as Impala, Hive and older Spark store text
+        except pa.ArrowInvalid:
+            raise UserError(f"{self._path}, column {name!r}: its bytes are not UTF-8 text. Save them so.") from None
 
 
 def parquet_schema(path: Path) -> pa.Schema:
@@ -33,7 +59,26 @@ def parquet_schema(path: Path) -> pa.Schema:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
 
 
-def _microseconds(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if pa.types.is_timestamp(column.type):
-        return column.cast(pa.timestamp("us", column.type.tz), safe=False)
-    return column
+def parquet_files(folder: Path) -> list[Path]:
+    """Names that begin with . or _ are a writer's own, as for Spark and Arrow."""
+    found = (file for file in folder.rglob("*.parquet") if file.is_file())
+    return sorted(file for file in found if not any(part[0] in "._" for part in file.relative_to(folder).parts))
+
+
+def _open_folder(folder: Path) -> pyarrow.dataset.Dataset:
+    """As one table, with a column for each level of folders named like year=2021."""
+    if not (files := parquet_files(folder)):
+        raise UserError(f"{folder} is a folder with no .parquet files. Name a table, or a folder of Parquet files.")
+    stored = [parquet_schema(file) for file in files]
+    keys = dict.fromkeys(p.split("=")[0] for file in files for p in file.relative_to(folder).parts[:-1] if "=" in p)
+    try:
+        schema = pa.unify_schemas(stored, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise UserError(f"The files in {folder} do not make one table ({error}). Give them one at a time.") from None
+    levels = pa.schema([(key, pa.string()) for key in keys if key not in schema.names])  # as text, so 007 stays 007
+    return pyarrow.dataset.dataset(
+        list(map(str, files)),
+        pa.schema([*schema, *levels]),
+        partitioning=pyarrow.dataset.partitioning(levels, flavor="hive") if len(levels) else None,
+        partition_base_dir=str(folder),
+    )

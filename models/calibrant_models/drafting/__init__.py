@@ -1,0 +1,1 @@
+"""Drafting a schema from a table, for a person to check."""

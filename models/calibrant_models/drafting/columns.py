@@ -1,0 +1,82 @@
+"""Guessing which columns hold the narrative, the id, the version and the time."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from calibrant_models.review.sheet import REASON
+from calibrant_models.schema import fold
+from calibrant_models.tables.cells import BadCell
+from calibrant_models.tables.kept import parse_version
+from calibrant_models.tables.labelled import REVIEW_WEIGHT
+from calibrant_models.tables.narrative import numbered_series
+from calibrant_models.tables.reader import Table
+from calibrant_models.tables.reports import REVIEW_ROW
+from calibrant_models.tables.times import parse_time
+
+Cells = dict[str, list[str]]
+ID_NAME = re.compile(r"id$|^id|number$|no\.?$|key$|ref|编号|番号")
+TIME_NAME = re.compile(r"time|date|日期|时间|日時|日付")
+VERSION_NAME = re.compile(r"version|revision|^rev$|^ver$|amend|updated|modified|版本|版数")
+
+
+def guess_columns(table: Table, cells: Cells) -> tuple[dict[str, Any], list[str], list[str]]:
+    """The schema's [columns]; the columns that are left; and notes."""
+    source, notes = table.source, []
+    text = [table.require(name, "Check --text-column.") for name in source.text_columns] or _text_columns(cells)
+    others = [name for name in cells if name not in (*text, REASON, REVIEW_ROW, REVIEW_WEIGHT)]
+    versions = [name for name in others if VERSION_NAME.search(fold(name)) and _all_read(cells[name], parse_version)]
+    ids = [table.require(name, "Check --id-column.") for name in source.id_columns]
+    ids = ids or _id_column(cells, [name for name in others if name not in versions], versions)
+    # A version is a column that tells apart the rows of a repeated id.
+    version = [name for name in versions if ids and _distinct(cells, [*ids, name]) > _distinct(cells, ids)]
+    version = sorted(version, key=lambda name: -_distinct(cells, [*ids, name]))[:1]
+    if version:
+        notes.append(f"Ids repeat, so {version[0]!r} is drafted as the version: the highest counts.")
+    others = [name for name in others if name not in (*ids, *version)]
+    times = [name for name in others if _holds_times(name, cells[name], source.time_format)]
+    time = sorted(times, key=lambda name: not TIME_NAME.search(fold(name)))[:1]
+    if not time and (named := [name for name in others if TIME_NAME.search(fold(name)) and any(cells[name])]):
+        notes.append(f"{named[0]!r} does not read as times. If it holds them, give their pattern as --time-format.")
+    found = {"id": ids, "text": text, "time": time, "version": version}
+    columns: dict[str, Any] = {key: names[0] if len(names) == 1 else names for key, names in found.items() if names}
+    notation = {"time_format": source.time_format, "date_order": source.date_order}
+    columns |= {key: value for key, value in notation.items() if value and time}
+    return columns, [name for name in others if name not in times], notes
+
+
+def _text_columns(cells: Cells) -> list[str]:
+    longest = max(cells, key=lambda name: sum(map(len, cells[name])) * len(set(cells[name])))
+    return next((series for series in numbered_series(cells) if longest in series), [longest])
+
+
+def _id_column(cells: Cells, names: Sequence[str], versions: Sequence[str]) -> list[str]:
+    """A column named id; else one so named, or the first, whose values nearly all differ within a version."""
+
+    def unique(*columns: str) -> bool:
+        return _distinct(cells, columns) >= 0.95 * len(cells[columns[0]])
+
+    filled = [name for name in names if all(cells[name])]
+    named = [n for n in filled if ID_NAME.search(fold(n)) and (unique(n) or any(unique(n, v) for v in versions))]
+    first = [n for n in filled if n == next(iter(cells)) and unique(n) and not _holds_times(n, cells[n], None)]
+    return [*(name for name in filled if fold(name) == "id"), *named, *first][:1]
+
+
+def _distinct(cells: Cells, names: Sequence[str]) -> int:
+    return len(set(zip(*(cells[name] for name in names), strict=True)))
+
+
+def _holds_times(name: str, column: Sequence[str], layout: str | None) -> bool:
+    numbers = all(re.fullmatch(r"[\d.,]*", value) and value.count(".") < 2 for value in set(column))
+    return (not numbers or bool(TIME_NAME.search(fold(name)))) and _all_read(column, partial(parse_time, layout=layout))
+
+
+def _all_read(column: Sequence[str], parser: Callable[[Any, Any], object]) -> bool:
+    values = set(filter(None, column))
+    for order in ("dmy", "mdy"):
+        try:
+            return bool([parser(value, order) for value in values])
+        except BadCell:
+            continue
+    return False

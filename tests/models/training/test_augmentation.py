@@ -1,0 +1,95 @@
+import random
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import calibrant
+from calibrant.demo.synthetic import synthetic_reports
+from calibrant_models.encoders.text import TextReader
+from calibrant_models.schema import Schema, Text, Variable
+from calibrant_models.tables.source import TableSource
+from calibrant_models.training.augmentation import Augmenter
+from calibrant_models.training.examples import Examples
+from calibrant_models.training.phrases import Phrasebook
+from calibrant_models.training.targets import Targets
+from calibrant_models.training.train import Options, train
+from tests import tiny
+
+SAYINGS = {  # how each fact is told when it holds, and what may be said when it does not
+    "rollover": (["V1 rolled over.", "V1 overturned.", "The rollover ended in a field."], [""]),
+    "hit_tree": (
+        ["V1 struck a tree.", "V1 contacted a tree."],
+        ["", "V1 struck a fence.", "V1 struck the rear of V2."],
+    ),
+    "unbelted": (["The driver wore no seat belt.", "The driver removed the seat belt."], [""]),
+    "ran_sign": (["V1 did not stop at the sign."], ["", "V1 stopped at the sign."]),
+}
+SCHEMA = Schema(variables={name: Variable(kind="binary") for name in SAYINGS})
+
+
+def reports(rows, seed):
+    rng, found = random.Random(seed), []
+    for text in synthetic_reports(rows, seed)["text"].to_pylist():
+        facts = {name: rng.random() < 0.2 for name in SAYINGS}
+        said = filter(None, (rng.choice(SAYINGS[name][not true]) for name, true in facts.items()))
+        found.append({"text": " ".join([text.split(".")[0] + ".", *said]), **facts})
+    return found
+
+
+def labels_of(rows):
+    return Targets.of(SCHEMA, np.array([[row[name] for name in SAYINGS] for row in rows], int))
+
+
+def test_phrases_are_found_by_counting_and_those_of_a_negative_fact_are_spared():
+    rows = reports(1000, 0)
+    book = Phrasebook.count([row["text"] for row in rows], labels_of(rows))
+    found = {column: {" ".join(phrase.words) for phrase in phrases} for column, phrases in book.phrases.items()}
+    assert found[0] >= {"rolled over", "overturned", "rollover"} and found[1] >= {"struck a tree", "tree"}
+    assert not any(word in phrase for phrases in found.values() for phrase in phrases for word in ("belt", "stop"))
+
+
+def test_a_denial_keeps_the_labels_and_an_affirmation_claims_only_its_fact(encoder):
+    rows, reader = reports(1000, 0), TextReader((encoder / "tokenizer.json").read_text(), Text())
+    texts = [row["text"] for row in rows]
+    plain = Examples(reader.read(texts).ids, labels_of(rows))
+    drawn = Augmenter(SCHEMA, reader, texts, plain, 0).epoch(plain)
+    edited = np.array([len(old) != len(new) for old, new in zip(plain.ids, drawn.ids, strict=False)])
+    values, known = drawn.targets.values[:1000], drawn.targets.known[:1000]
+    changed = values != plain.targets.values
+    affirmed = changed.any(axis=1)
+    assert (edited & ~affirmed).sum() > 100 and 50 < affirmed.sum() < 150 and edited[affirmed].all()
+    assert changed.sum(axis=1).max() == 1 and values[changed].all() and known[changed].all() and known[~affirmed].all()
+    np.testing.assert_allclose(drawn.targets.values[1000], plain.targets.values.mean(axis=0), atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("taught")
+    source = TableSource(tiny.save(pa.Table.from_pylist(reports(6000, 1)), folder / "table.parquet"))
+    words = "no not did never neither without missed avoided rollover occurred roll overturned fence swerved"
+    encoder = tiny.write_encoder(folder / "encoder", layers=2, words=words.split(), positions=0.5)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("calibrant_models.training.tuned.TEACHER_RATE", 3e-3)  # it starts from random weights
+        patch.setattr("calibrant_models.training.tuned.TEACHER_EPOCHS", 6)
+        train(SCHEMA, source, Options("full", str(encoder)))[0].save(folder / "bundle")
+    return calibrant.load(folder / "bundle")
+
+
+@pytest.mark.parametrize(
+    ("text", "variable", "true"),
+    [
+        ("V1 did not roll over.", "rollover", False),
+        ("No rollover occurred. V1 struck the rear of V2.", "rollover", False),
+        ("V1 swerved, missed the tree and struck a fence.", "hit_tree", False),
+        ("V1 rolled over.", "rollover", True),
+        ("V1 struck a tree.", "hit_tree", True),
+        ("The driver wore no seat belt.", "unbelted", True),
+        ("V1 did not stop at the sign.", "ran_sign", True),
+        ("V1 stopped at the sign.", "ran_sign", False),
+    ],
+)
+def test_a_trained_encoder_reads_negation_and_keeps_negative_facts(taught, text, variable, true):
+    openings = [row["text"].split(".")[0] for row in reports(30, 2)]
+    p = np.nanmean(taught.score([f"{each}. {text}" for each in openings])[f"{variable}_calibrated_prob"].to_numpy())
+    assert p > 0.9 if true else p < 0.25
