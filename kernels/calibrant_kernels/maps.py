@@ -100,23 +100,30 @@ def lookup(x: Floats, starts: Ints, knots: Floats, values: Floats) -> Floats:
 
 
 @kernel
-def limit_certainty(p: Floats, doubts: Floats, floor: float) -> Floats:
-    """Mix each row with the uniform one, until its answer has its least doubt and each class has the floor.
+def limit_binary(p: Floats, doubt_of_no: float, doubt_of_yes: float, shift: float) -> Floats:
+    """Shift one column's log odds, and give each answer its least doubt. The ranking is kept."""
+    out, gain = np.empty_like(p), math.exp(shift)
+    for i in range(len(p)):
+        q = gain * p[i, 0] / (gain * p[i, 0] + 1 - p[i, 0])
+        out[i, 0] = min(max(q, doubt_of_no + DOUBT_TILT * q), 1 - doubt_of_yes - DOUBT_TILT * (1 - q))
+    return out
 
-    `doubts` holds that of no and of yes for one column, and otherwise one for any class. The order of classes in a
-    row is kept, and so is that of the rows' confidences.
+
+@kernel
+def limit_classes(p: Floats, doubt: float, prevalence: Floats, floor: float) -> Floats:
+    """Give each top class its least doubt, sharing its excess among the others by their prevalence; then mix in
+    enough of the uniform distribution to lift every class to the floor. The top class is kept.
     """
     n, k = p.shape
     out = p.copy()
     for i in range(n):
-        if k == 1:
-            out[i, 0] = min(max(p[i, 0], doubts[0] + DOUBT_TILT * p[i, 0]), 1 - doubts[1] - DOUBT_TILT * (1 - p[i, 0]))
-            continue
-        top, least, even = p[i].max(), p[i].min(), 1 / k
-        excess = top - (1 - doubts[0] - DOUBT_TILT * (1 - top))
-        share = max(
-            excess / (top - even) if excess > 0 else 0.0, (floor - least) / (even - least) if least < floor else 0.0
-        )
-        for j in range(k):
-            out[i, j] += share * (even - p[i, j])
+        top = np.argmax(p[i])
+        excess = p[i, top] - (1 - doubt - DOUBT_TILT * (1 - p[i, top]))
+        if excess > 0:
+            for j in range(k):
+                out[i, j] += -excess if j == top else excess * prevalence[j] / (1 - prevalence[top])
+        least = out[i].min()
+        if least < floor:
+            for j in range(k):
+                out[i, j] += (floor - least) / (1 / k - least) * (1 / k - out[i, j])
     return out

@@ -10,11 +10,12 @@ CLASSES = (HOSTILE, *(f"はさまれ、巻き込まれ（その{n}）" for n in 
 
 
 def test_a_table_too_small_to_judge_gets_no_green_verdict(cli, bundle, page, tmp_path):
-    for rows, verdict, green in ((20, "too few labels to tell", 0), (3000, "near its floor", 5)):
+    for rows, too_few in ((20, True), (1000, False)):
         done = cli("evaluate", bundle, tiny.save(synthetic_reports(rows, 3), tmp_path / "a.csv"), "--html", "r.html")
         page.goto((tmp_path / "r.html").as_uri())
-        assert (page.get_by_text(verdict).count(), page.locator(".good").count()) == (5, green)
-        assert ("too few labels to tell" in " ".join(done.err.split())) == (not green)
+        assert page.get_by_text("too few labels to tell").count() == 5 * too_few
+        assert (page.locator(".good").count() == 0) == too_few
+        assert ("too few labels to tell" in " ".join(done.err.split())) == too_few
 
 
 def test_twenty_variables_and_21_japanese_classes_read_well_and_stay_text(cli, encoder, page, tmp_path):

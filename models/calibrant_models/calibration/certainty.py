@@ -5,34 +5,59 @@ do not support 0.9999. So the surest answers are made to promise at least the er
 """
 
 import numpy as np
+from scipy.optimize import brentq
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_kernels.maps import limit_certainty
+from calibrant_kernels.maps import limit_binary, limit_classes
 from calibrant_models.outcomes import both_sides, possible_classes
 from calibrant_models.stored import FloatArray, Stored
 
 NEAR_CERTAIN = 0.01  # answers with less doubt than this are always judged together
 UNSEEN_ERRORS = 0.5  # Jeffreys' prior
 MOST_DOUBT = 0.4  # so that the answer still leads
+MOST_SHIFT = 1.0
 STEPS = 200
 
 
-class Limits(Stored):
-    doubts: FloatArray  # the least chance of error: of "no" and of "yes", or one for any top class
+class BinaryLimits(Stored):
+    doubt_of_no: float  # the least chance that such an answer is wrong
+    doubt_of_yes: float
+    shift: float  # in log odds; it takes back from the other rows what the limits add to the total
+
+    def apply(self, p: Floats) -> Floats:
+        return limit_binary(p, self.doubt_of_no, self.doubt_of_yes, self.shift)
+
+
+class ClassLimits(Stored):
+    doubt: float  # the least chance that the top class is wrong
+    prevalence: FloatArray
     floor: float  # the least probability of any class
 
     def apply(self, p: Floats) -> Floats:
-        return limit_certainty(p, self.doubts, self.floor)
+        return limit_classes(p, self.doubt, self.prevalence, self.floor)
+
+
+Limits = BinaryLimits | ClassLimits
 
 
 def fit_limits(p: Floats, codes: Ints, w: Floats) -> Limits:
     """`w` sums to the effective rows."""
-    full = both_sides(p)
+    full, classes = both_sides(p), p.shape[1]
     answers, possible = full.argmax(axis=1), possible_classes(codes, full.shape[1])
     doubt, wrong = 1 - full.max(axis=1), ~possible[np.arange(len(p)), answers]
-    sides = [answers == 0, answers == 1] if p.shape[1] == 1 else [np.ones(len(p), bool)]
-    doubts = [_least_doubt(doubt[rows], wrong[rows], w[rows]) for rows in sides]
-    return Limits(doubts=np.array(doubts), floor=0 if p.shape[1] == 1 else UNSEEN_ERRORS / (w.sum() + 1) / p.shape[1])
+    if classes > 1:
+        prevalence = (w @ p + UNSEEN_ERRORS) / (w.sum() + UNSEEN_ERRORS * classes)
+        floor = UNSEEN_ERRORS / (w.sum() + 1) / classes
+        return ClassLimits(doubt=_least_doubt(doubt, wrong, w), prevalence=prevalence, floor=floor)
+    no, yes = (_least_doubt(doubt[rows], wrong[rows], w[rows]) for rows in (answers == 0, answers == 1))
+
+    def imbalance(shift: float) -> float:
+        """With a unit prior on the shift, for rows that are all too sure to be moved by one."""
+        return float(w @ (limit_binary(p, no, yes, shift) - p)[:, 0] + shift)
+
+    ends = [end for end in (-MOST_SHIFT, MOST_SHIFT) if imbalance(end) * end <= 0]
+    shift = ends[0] if ends else brentq(imbalance, -MOST_SHIFT, MOST_SHIFT)
+    return BinaryLimits(doubt_of_no=no, doubt_of_yes=yes, shift=shift)
 
 
 def _least_doubt(doubt: Floats, wrong: Floats, w: Floats) -> float:

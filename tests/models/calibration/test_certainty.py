@@ -5,7 +5,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 from calibrant import Calibrator, metrics
-from calibrant_kernels.maps import DOUBT_TILT, limit_certainty
+from calibrant_kernels.maps import DOUBT_TILT, limit_binary, limit_classes
 from calibrant_models.calibration.groups import group_spread
 from calibrant_models.evaluation.figures import measure, verdict
 from tests.certainty import most_errors, near_certain
@@ -43,15 +43,29 @@ def test_a_variable_that_always_happens_now_is_mended():
     assert Calibrator().fit(np.linspace(-3, -1, 100), np.ones(100)).predict_proba([-2])[0] > 0.95
 
 
-def test_limits_match_their_twin_and_keep_every_order():
-    p = np.random.default_rng(0).dirichlet(np.full(5, 0.05), 500)
-    top, least = p.max(axis=1, keepdims=True), p.min(axis=1, keepdims=True)
-    shares = [(top - 0.97 + DOUBT_TILT * (1 - top)) / (top - 0.2), (0.001 - least) / (0.2 - least), 0 * top]
-    found = limit_certainty(p, np.array([0.03]), 0.001)
-    np.testing.assert_allclose(found, p + np.max(shares, axis=0) * (0.2 - p), atol=1e-12)
+def test_class_limits_match_their_twin_and_keep_the_top_class():
+    p, prevalence = np.random.default_rng(0).dirichlet(np.full(5, 0.05), 500), np.array([0.6, 0.3, 0.05, 0.04, 0.01])
+    is_top = p == (top := p.max(axis=1, keepdims=True))
+    others = prevalence * ~is_top
+    q = p + np.maximum(top - 0.97 + DOUBT_TILT * (1 - top), 0) * (others / others.sum(axis=1, keepdims=True) - is_top)
+    least = q.min(axis=1, keepdims=True)
+    found = limit_classes(p, 0.03, prevalence, 0.001)
+    np.testing.assert_allclose(found, q + np.maximum((0.001 - least) / (0.2 - least), 0) * (0.2 - q), atol=1e-12)
     assert (found.argmax(axis=1) == p.argmax(axis=1)).all() and found.min() > 0.00099 and found.max() <= 0.97
-    binary = limit_certainty(expit(np.linspace(-15, 15, 999))[:, None], np.array([0.01, 0.2]), 0.0)[:, 0]
-    assert (np.diff(binary) > 0).all() and binary[[0, 499, -1]] == pytest.approx([0.01, 0.5, 0.8], abs=1e-6)
+
+
+def test_binary_limits_keep_the_ranking():
+    found = limit_binary(expit(np.linspace(-15, 15, 999))[:, None], 0.01, 0.2, 0.3)[:, 0]
+    assert (np.diff(found) > 0).all() and found[[0, 499, -1]] == pytest.approx([0.01, expit(0.3), 0.8], abs=1e-6)
+
+
+def test_limits_do_not_inflate_the_total_of_a_rare_fact_or_class():
+    rng = np.random.default_rng(0)
+    z = rng.normal(-6, 3, 4000)
+    fitted = Calibrator().fit(z, (rng.logistic(size=4000) < z) | (rng.uniform(size=4000) < 0.01))
+    assert fitted.predict_proba(z).sum() == pytest.approx(fitted.calibration_.map.apply(z[:, None]).sum(), rel=0.005)
+    z, y = miscoded(rng, 4000, 3)
+    assert Calibrator().fit(z := np.c_[z, np.full(4000, -30)], y).predict_proba(z)[:, 3].sum() < 3
 
 
 @pytest.mark.parametrize("shift_sd", [0, 0.3, 0.8])
