@@ -57,6 +57,7 @@ class TrainingTexts(Stored):
     vocabulary: Vocabulary | None = None
     extent: Extent | None = None  # for a frozen encoder
     fingerprints: IntArray | None = None
+    recalibrated_on: IntArray = np.zeros(0, np.int64)  # the fingerprints of texts that only later calibrators saw
 
 
 class HeldOut(Stored):

@@ -75,7 +75,8 @@ def score_file(
 
         columns, weight = model.card.raw_columns if raw else model.card.columns, model.card.spec.columns.weight
         # Only Parquet has room for the card. Other files may travel without theirs, and must keep their totals.
-        if marked := out.suffix.lower() != ".parquet" and bool(weight or any(map(may_be_weight, model.card.kept))):
+        doubtful = any(may_be_weight(name) or kind in ("weight", "number") for name, kind in model.card.kept.items())
+        if marked := doubtful and out.suffix.lower() != ".parquet":
             columns = columns.append(pa.field(WEIGHT_COLUMN, pa.string()))
         rows_of = {} if table.id_columns else {ROWS_OF_KEY: survey.texts_digest.encode()}
         write_table(out, columns.with_metadata(parquet_metadata([model.card]) | rows_of), pieces())

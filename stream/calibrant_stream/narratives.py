@@ -25,7 +25,7 @@ class NarrativeReader:
         )
         timed: dict[str, Callable[[Any], Any]] = {
             "time": partial(parse_time, order=order, layout=layout),
-            "version": partial(parse_version, order=order),
+            "version": partial(parse_version, order=order, layout=layout),
         }
         kinds: Kept = {"time": "time", **card.kept}
         self._fields = {

@@ -82,13 +82,14 @@ def test_a_csv_has_the_same_totals_wherever_it_goes(versioned, tmp_path):
     assert alone["expected_count"] == pytest.approx(expected["expected_count"])
 
 
-def test_a_file_that_may_hold_weights_and_does_not_say_is_refused(tmp_path):
+@pytest.mark.parametrize(("name", "cell"), [("survey_weight", "3"), ("FACTOR", "3.0")])
+def test_a_file_that_may_hold_weights_and_does_not_say_is_refused(name, cell, tmp_path):
     (path := tmp_path / "a.csv").write_text(
-        "id,survey_weight,bundle,scored_at,status,v_calibrated_prob\na,3,b1,2021-03-01,ok,0.1\n"
+        f"id,{name},bundle,scored_at,status,v_calibrated_prob\na,{cell},b1,2021-03-01,ok,0.1\n"
     )
-    with pytest.raises(UserError, match="--weight survey_weight, or --unweighted"):
+    with pytest.raises(UserError, match=f"--weight {name}, or --unweighted"):
         rollovers(path)
-    assert [rollovers(path, weight=w)["expected_count"] for w in ("survey_weight", "")] == pytest.approx([0.3, 0.1])
+    assert [rollovers(path, weight=w)["expected_count"] for w in (name, "")] == pytest.approx([0.3, 0.1])
 
 
 def test_a_file_scored_by_a_clock_in_the_future_cannot_outrank_its_amendment_in_silence(model, tmp_path):
@@ -153,3 +154,15 @@ def test_an_input_that_was_edited_to_the_same_size_and_time_is_scored_afresh(mod
     os.utime(path, ns=(time.time_ns(), stat.st_mtime_ns))
     assert score_file(model, TableSource(path), tmp_path / "out.parquet").resumed == 0
     assert pq.read_table(tmp_path / "out.parquet")["id"][0].as_py() == "b0"
+
+
+def test_a_review_sheet_pasted_under_another_table_amends_none_of_its_rows(cli, bundle, tmp_path):
+    table = REPORTS.drop_columns("id").append_column("review_row", [[None] * 200 + list(range(1, 201))])
+    assert figures(cli, bundle, tiny.save(table, tmp_path / "a.csv"))["rows"] > 390
+
+
+def test_a_table_that_recalibrated_a_bundle_cannot_then_judge_it(cli, bundle, tmp_path):
+    table = tiny.save(synthetic_reports(600, 41, winter=True), tmp_path / "winter.csv")
+    cli("recalibrate", bundle, table, "--out", "new")
+    assert "trained or calibrated" in cli("evaluate", "new", table, status=2).err
+    assert "icy_road" in cli("recalibrate", "new", table, "--out", "newer").out

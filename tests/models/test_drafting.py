@@ -63,3 +63,9 @@ def test_several_labels_in_a_cell_are_reported_and_make_no_class(drafted, mark):
 def test_a_class_may_have_a_comma_in_its_name(drafted):
     kinds = ["Fall, same level", "Fall, lower level", "Struck by/against", "Fall"]
     assert drafted(text=TEXTS, kind=kinds * 25)[0]["variables"]["kind"]["classes"] == kinds
+
+
+def test_numbered_ids_and_labels_are_no_part_of_the_narrative(drafted):
+    columns = {"Q1": list(range(100)), "Q2": TEXTS, "Q3": ["rear end", "head on"] * 50, "Q4": ["yes", "no"] * 50}
+    schema, _ = drafted(rollover=None, **columns)
+    assert (schema["columns"], list(schema["variables"])) == ({"id": "Q1", "text": "Q2"}, ["Q3", "Q4"])

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from datetime import date, datetime
 from pathlib import Path
 
 import pandas as pd
@@ -83,7 +84,8 @@ def test_an_exports_marks_leave_the_score_as_it_was(cli, bundle, tmp_path, marke
 
 
 @pytest.mark.parametrize(
-    "text", ["speed <b and c> 30", "<REDACTED> hit <V2>", "R&notes; A&E", "left\\right", "a_x0041"]
+    "text",
+    ["speed <b and c> 30", "<REDACTED> hit <V2>", "R&notes; A&E", "<a limit=30 and V2 > 40", "left\\right", "a_x0041"],
 )
 def test_text_that_only_looks_marked_is_left_alone(text):
     assert clean(text) == text
@@ -102,11 +104,12 @@ def test_redacted_rows_count_for_nothing_in_totals(cli, bundle, tmp_path):
     [
         lambda table: table,
         pa.Table.to_pandas,
+        lambda table: table.to_pandas().to_dict(),
         pa.Table.to_pydict,
         pa.Table.to_pylist,
         lambda table: table.to_pandas().set_index("id").assign(odd=[object()] * len(table)),
     ],
-    ids=["arrow", "pandas", "dict", "records", "indexed"],
+    ids=["arrow", "pandas", "nested", "dict", "records", "indexed"],
 )
 def test_a_table_is_scored_by_its_rows(model, form):
     found = model.score(form(REPORTS))
@@ -118,6 +121,9 @@ def test_one_record_and_a_series_with_gaps_are_scored_too(model):
     [record] = REPORTS[:1].to_pylist()
     assert model.score(record).select(["id", "status"]).to_pylist() == [{"id": record["id"], "status": "ok"}]
     assert model.score(pd.Series([record["text"], pd.NA], dtype="string"))["status"].to_pylist() == ["ok", "empty"]
+    times = [date(2021, 3, 1), datetime(2021, 3, 1, 8)]
+    mixed = model.score({"text": [record["text"], None], "time": times, "site": 26}).to_pydict()
+    assert ([time.hour for time in mixed["time"]], mixed["site"]) == ([0, 8], [26, 26])
     with pytest.raises(calibrant.UserError, match="no column 'text'; it has story"):
         model.score({"story": ["It rolled over."]})
 

@@ -90,6 +90,8 @@ def aggregate(
             f"The file does not say how bundle {', '.join(sorted(unknown))} was calibrated, so its intervals assume "
             f"only {ASSUMED_CALIBRATION_ROWS} calibration rows. Pass it as --bundle, or keep its .card.json file."
         )
+        if not scored.weight:
+            notes.append("Every report counts equally. If that bundle has sampling weights, name them with --weight.")
     return Aggregate(
         pa.Table.from_pylist(rows, pa.schema([*zip(by, key_types, strict=False), *FIGURES.items()])), notes
     )

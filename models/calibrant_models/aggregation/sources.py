@@ -21,7 +21,7 @@ from calibrant_models.columns import CALIBRATED, WEIGHT_COLUMN, may_be_weight
 from calibrant_models.errors import UserError
 from calibrant_models.schema import fold
 from calibrant_models.stored import check_format
-from calibrant_models.tables.cells import WHOLE_ID, parse_text
+from calibrant_models.tables.cells import WHOLE_ID, is_missing, parse_text
 from calibrant_models.tables.formats.parquet import parquet_files, parquet_schema
 from calibrant_models.tables.reader import Table
 from calibrant_models.tables.reports import VERSION
@@ -101,13 +101,21 @@ def _weight_column(table: Table, cards: dict[str, Card]) -> str | None:
         if len(names) > 1:
             raise UserError(f"{table.source.path} mixes reports with different {marker}s. Aggregate them apart.")
         return names.pop() if names else None
-    for name in table.names[: table.names.index(table.require("bundle", NOT_SCORED))]:
-        if may_be_weight(name):
+    kept = table.names[: table.names.index(table.require("bundle", NOT_SCORED))]
+    for name in kept:
+        if may_be_weight(name) or (name == kept[-1] and fold(name) != "id" and _holds_fractions(table, name)):
             raise UserError(
                 f"{table.source.path} does not say whether {name!r} holds sampling weights. "
                 f"Give --bundle, --weight {name}, or --unweighted."
             )
     return None
+
+
+def _holds_fractions(table: Table, column: str) -> bool:
+    """As sampling weights do, which are the last of the kept columns."""
+    first = next(table.chunks([column]), None)
+    written = [str(cell) for cell in first.cells[column] if not is_missing(cell)] if first else []
+    return bool(written) and all(re.fullmatch(r"\d+[.,]\d+", cell) for cell in written) and column != VERSION
 
 
 def _parquet_files(path: Path) -> list[Path]:

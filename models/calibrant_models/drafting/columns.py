@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from calibrant_models.review.sheet import REASON
 from calibrant_models.schema import fold
-from calibrant_models.tables.cells import BadCell
+from calibrant_models.tables.cells import TRUTH, BadCell, label_key
 from calibrant_models.tables.kept import parse_version
 from calibrant_models.tables.labelled import REVIEW_WEIGHT
 from calibrant_models.tables.narrative import numbered_series
@@ -18,13 +19,18 @@ from calibrant_models.tables.times import parse_time
 Cells = dict[str, list[str]]
 ID_NAME = re.compile(r"id$|^id|number$|no\.?$|key$|ref|编号|番号")
 TIME_NAME = re.compile(r"time|date|日期|时间|日時|日付")
-VERSION_NAME = re.compile(r"version|revision|^rev$|^ver$|amend|updated|modified|版本|版数")
+VERSION_NAME = re.compile(
+    r"version|revision|amendment|版本|版数|^(rev|ver)$|^(last|date)?(updated|modified|amended)(at|on|date|time)?$"
+)
+FEW_CELLS = 10
 
 
 def guess_columns(table: Table, cells: Cells) -> tuple[dict[str, Any], list[str], list[str]]:
     """The schema's [columns]; the columns that are left; and notes."""
     source, notes = table.source, []
     text = [table.require(name, "Check --text-column.") for name in source.text_columns] or _text_columns(cells)
+    if len(text) > 1 and not source.text_columns:
+        notes.append(f"The narrative is drafted as {', '.join(text)}, joined. Take out any that is no part of it.")
     others = [name for name in cells if name not in (*text, REASON, REVIEW_ROW, REVIEW_WEIGHT)]
     versions = [name for name in others if VERSION_NAME.search(fold(name)) and _all_read(cells[name], parse_version)]
     ids = [table.require(name, "Check --id-column.") for name in source.id_columns]
@@ -47,8 +53,23 @@ def guess_columns(table: Table, cells: Cells) -> tuple[dict[str, Any], list[str]
 
 
 def _text_columns(cells: Cells) -> list[str]:
+    """The column with the most text, and those of its numbered series that are text too."""
     longest = max(cells, key=lambda name: sum(map(len, cells[name])) * len(set(cells[name])))
-    return next((series for series in numbered_series(cells) if longest in series), [longest])
+    series = next((each for each in numbered_series(cells) if longest in each), [longest])
+    at, width = series.index(longest), max(map(len, cells[longest]))
+    before = takewhile(lambda name: 2 * max(map(len, cells[name])) >= width, reversed(series[:at]))
+    after = takewhile(lambda name: _may_go_on(cells[name], cells[longest]), series[at + 1 :])
+    return [*reversed(list(before)), longest, *after]
+
+
+def _may_go_on(column: Sequence[str], narratives: Sequence[str]) -> bool:
+    """Whether a column may hold the rest of the narratives. Labels repeat far more, and numbers have no words."""
+    filled = list(filter(None, column))
+    if len(filled) < FEW_CELLS:
+        return not filled or any(label_key(cell) not in TRUTH and not cell.isdigit() for cell in filled)
+    return any(" " in cell or not cell.isascii() for cell in filled) and (
+        len(set(filled)) / len(filled) > len(set(narratives)) / len(narratives) / 4
+    )
 
 
 def _id_column(cells: Cells, names: Sequence[str], versions: Sequence[str]) -> list[str]:

@@ -5,18 +5,20 @@ import re
 import unicodedata
 
 PLAIN_PUNCTUATION = str.maketrans("‘’“”–—", "''\"\"--")  # undoes a word processor's autocorrect
-EXCEL_ESCAPE = re.compile(r"(?:_x005[Ff])*_x00[01][0-9A-Fa-f]_")  # a control character, such as _x000D_
+EXCEL_ESCAPE = re.compile(r"(?:_x005[Ff]){0,3}_x00[01][0-9A-Fa-f]_")  # a control character, such as _x000D_
 ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9A-Fa-f]{1,6}|[A-Za-z]{2,8});")
-ATTRIBUTES = r"(?:\s+[\w:-]+=[^<>]{0,500})?\s*/?>"  # so that "a <b and c> d" is no tag
+# Strict, so that "speed <b and c> 30" is no tag.
+ATTRIBUTES = r"""(?: [\w:-]{1,40}=(?:"[^"<>]{0,500}"|'[^'<>]{0,500}'|[^\s"'<>]{1,500})){0,20} ?/?>"""
 BLOCK_TAG = re.compile(rf"</?(?:br|p|div|li|ul|ol|tr|td|table|tbody|h[1-6]|hr|html|body|pre){ATTRIBUTES}", re.I)
 INLINE_TAG = re.compile(rf"</?(?:a|b|i|u|em|strong|span|font|o:p){ATTRIBUTES}", re.I)
 ESCAPED_BREAK = re.compile(r"(?:\\r\\n)+|(?<=[.,;:!? ])(?:\\[rn])+")  # but not the \r of "left\right"
 
 NULL_WORDS = frozenset(
-    {"", "na", "n/a", "#n/a", "n.a.", "nan", "null", "(null)", "<null>", "[null]", "<na>", "nat", "\\n", "none", "nil"}
+    {"", "na", "n/a", "#n/a", "n.a", "nan", "null", "(null)", "<null>", "[null]", "<na>", "nat", "\\n", "none", "nil"}
     | {"undefined", "(blank)", "#value!", "#ref!", "#name?", "#null!", "#div/0!", "#num!"}
 )
-UNAVAILABLE = "__debezium_unavailable_value"  # change capture's mark for a long column that did not change
+# Change capture's mark for a long column that did not change, as text and in base64.
+UNAVAILABLE = ("__debezium_unavailable_value", "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ")
 ABSENCE = (
     "see|refer|attached|attachments?|enclosed|pending|awaiting|follow|redacted|withheld|removed|confidential|"
     "no|not|none|unknown|unk|unavailable|missing|blank|empty|tbd|tba|test|testing|placeholder|duplicate|same|x{3,}|"
@@ -25,6 +27,7 @@ ABSENCE = (
 PAPERWORK = (
     "narratives?|descriptions?|summary|details?|information|info|text|comments?|notes?|data|reports?|records?|files?|"
     "documents?|form|police|investigation|business|personal|privacy|available|provided|given|entered|applicable|"
+    r"supplement(?:al)?|dated|number|page|case|\d+|"
     "above|below|previous|original|further|contains?|please|yet|may|is|was|the|this|a|as|at|to|for|in|on|of|time|be"
 )
 SAYS_ABSENT = re.compile(rf"\b(?:{ABSENCE})\b")
@@ -47,12 +50,12 @@ def clean(text: str) -> str:
 
 def is_null_word(text: str) -> bool:
     """Whether the text is only a program's way of writing that there is none."""
-    return len(text := text.strip()) < 12 and text.lower() in NULL_WORDS
+    return len(text := text.strip()) < 12 and text.lower().removesuffix(".") in NULL_WORDS and text != "."
 
 
 def is_stock_placeholder(text: str) -> bool:
     """Whether a clean text speaks only of the report itself, as "see attached" and "[REDACTED]" do."""
-    if UNAVAILABLE in text:
+    if UNAVAILABLE[0] in text or UNAVAILABLE[1] in text:
         return True
     return len(text) < 200 and bool(ONLY_PAPERWORK.fullmatch(text := text.lower()) and SAYS_ABSENT.search(text))
 

@@ -25,14 +25,17 @@ class Sample:
     groups: Sequence[str] | None = None
 
 
-def unseen_sample(model: Model, data: Labelled, place: object, progress: Progress) -> tuple[Sample, list[str]]:
+def unseen_sample(
+    model: Model, data: Labelled, place: object, progress: Progress, *, to_recalibrate: bool = False
+) -> tuple[Sample, list[str]]:
     """The sample, row for row with the data; and notes on what was left out."""
     bundle, texts, notes = model.bundle, list(map(model.network.reader.normalise, data.reports.texts)), []
+    prints = fingerprints(texts)
+    seen = np.isin(prints, [] if to_recalibrate else bundle.training.recalibrated_on)
     if bundle.training.fingerprints is None:
-        seen = np.zeros(len(texts), bool)
         notes.append("This bundle is too old to recognise its training reports. Make sure that none is among these.")
     else:
-        seen = np.isin(fingerprints(texts), bundle.training.fingerprints)
+        seen |= np.isin(prints, bundle.training.fingerprints)
     if seen.any():
         notes.append(f"{seen.sum():,} rows have a text that trained or calibrated this bundle, and are left out.")
     fresh = np.flatnonzero(~seen)

@@ -51,7 +51,7 @@ def read_pool(
         pool.embeddings[rows], pool.logits[rows] = encoded.embeddings, encoded.logits
         pool.open[rows] = encoded.ok & [text not in seen for text in texts]
         pool.keyword_hits[rows] = [[bool(p and p.search(text)) for p in patterns] for text in texts]
-        ids[rows], digests[rows] = list(map(hash, reports.ids)), list(map(hash, texts))
+        ids[rows], digests[rows] = list(map(hash, reports.unique_ids)), list(map(hash, texts))
         versions[rows], placeholders[rows] = reports.versions, encoded.placeholders
         done += len(texts)
         progress("Encoding", done, total)

@@ -29,7 +29,7 @@ GROUPED = {
 }
 WHOLE = re.compile(r"(-?\d+)[.,]0+")
 WHOLE_ID = re.compile(r"(0|[1-9]\d*)[.,](?:0{1,2}|0{4,})")  # 12.000 may be twelve thousand
-ROUNDED_ID = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
+ROUNDED_ID = re.compile(r"\d([.,]\d+[eE]\+?|[eE]\+)\d+")
 
 
 class BadCell(ValueError):

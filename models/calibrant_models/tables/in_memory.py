@@ -1,14 +1,17 @@
 """Reports that a Python caller holds: a list of texts, or a table."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from calibrant_models.errors import UserError
 from calibrant_models.schema import Columns, fold
-from calibrant_models.tables.cells import BadCell, is_missing, parse_id
+from calibrant_models.tables.cells import BadCell, is_missing, parse_id, parse_text
 from calibrant_models.tables.reports import Kept, Reports, ReportTable, input_names
 from calibrant_models.tables.source import TableSource
 
@@ -36,6 +39,10 @@ def read_in_memory(given: Any, ids: Iterable[object] | None, columns: Columns, k
 def _as_list(values: Any) -> list[Any]:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return list(values.to_pylist())
+    if isinstance(values, Mapping):  # a column of pandas' to_dict()
+        return list(values.values())
+    if isinstance(values, np.ndarray):
+        return list((values.astype("datetime64[us]") if values.dtype.kind == "M" else values).tolist())
     if hasattr(values, "isna"):  # pandas has a missing value of its own
         return [None if missing else value for value, missing in zip(values, values.isna(), strict=True)]
     return list(values)
@@ -64,27 +71,31 @@ def _frame(given: Any, columns: Columns, kept: Kept) -> pa.Table:
     """Only the schema's columns are converted, so that an odd one beside them does no harm."""
     if isinstance(given, pa.Table | pa.RecordBatch):
         return pa.table(given)
-    if isinstance(given, Mapping) and any(isinstance(value, str) for value in given.values()):  # a single report
-        given = [given]
     if isinstance(given, list):
         given = {name: [row.get(name) for row in given] for name in dict.fromkeys(key for row in given for key in row)}
     elif not isinstance(given, Mapping):
-        own = {name: given[name] for name in given.columns}
-        levels = [name for name in getattr(getattr(given, "index", None), "names", ()) if name]  # pandas' index
-        given = {name: given.index.get_level_values(name) for name in levels} | own
+        if repeated := [name for name, times in Counter(given.columns).items() if times > 1]:
+            raise UserError(f"The table has several columns named {repeated[0]!r}. Rename or remove one.")
+        levels = filter(None, getattr(getattr(given, "index", None), "names", ()))  # pandas' index
+        given = {name: given.index.get_level_values(name) for name in levels} | {n: given[n] for n in given.columns}
     wanted = set(map(fold, [*columns.id, *columns.text, *input_names(columns, kept).values()]))
-    arrays = {
-        str(name): _column(values) if fold(str(name)) in wanted else pa.nulls(len(values))
-        for name, values in given.items()
-    }
-    if len(set(map(len, arrays.values()))) > 1:
-        raise UserError(f"The table's columns differ in length: { ({n: len(a) for n, a in arrays.items()}) }.")
-    return pa.table(arrays)
+    used = {name: values for name, values in given.items() if fold(str(name)) in wanted}
+    lists = {name: _as_list(values) for name, values in used.items() if _is_column(values)}
+    if len(lengths := set(map(len, lists.values())) or {1}) > 1:
+        raise UserError(f"The table's columns differ in length: {sorted(lengths)}. Give one value a report in each.")
+    rows = lengths.pop()  # a single value stands for every row, of which one record has one
+    return pa.table({str(name): _column(name, lists.get(name, [used.get(name)] * rows)) for name in given})
 
 
-def _column(values: Any) -> pa.Array:
-    cells = _as_list(values)
+def _is_column(values: Any) -> bool:
+    return isinstance(values, Iterable | pa.Array | pa.ChunkedArray) and not isinstance(values, str | bytes)
+
+
+def _column(name: object, cells: list[Any]) -> pa.Array:
     try:
-        return pa.array(cells, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # of mixed types, which read as a CSV file's would
-        return pa.array([None if is_missing(cell) else str(cell) for cell in cells], pa.string())
+        if len({type(cell) for cell in cells if not is_missing(cell)}) <= 1:
+            with suppress(pa.ArrowException, OverflowError):
+                return pa.array(cells, from_pandas=True)
+        return pa.array(map(parse_text, cells), pa.string())  # mixed types read as a CSV file's would
+    except (UnicodeError, BadCell):
+        raise UserError(f"The column {name!r} holds something that is neither text, a number nor a time.") from None

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import date
+from contextlib import suppress
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -23,21 +24,32 @@ ARROW_TYPES: dict[KeptType, pa.DataType] = {
     "time": TIMESTAMP,
     "version": pa.float64(),
 }
-NUMBERED_VERSION = re.compile(r"(?:v|ver|version|r|rev)?\.? ?(\d{1,15}(?:[.,]\d+)?)", re.IGNORECASE)
+NUMBERED_VERSION = re.compile(r"(?:v|ver|version|r|rev)?\.? ?(\d{1,15}(?=[.,]0{1,2}$|$)|\d{5,15}\.\d+)[.,0]*", re.I)
+DOTTED_VERSION = re.compile(r"\D*\d{1,3}([.,]\d{1,3})+")
 
 
-def parse_version(cell: Any, order: DateOrder | None = None) -> float | None:
+def parse_version(cell: Any, order: DateOrder | None = None, layout: str | None = None) -> float | None:
     """A number that grows with each version: the version's own, or its time in seconds."""
     if cells.is_missing(cell):
         return None
-    if match := NUMBERED_VERSION.fullmatch((cells.parse_text(cell) or "").strip()):
-        return float(match[1].replace(",", "."))
+    text = (cells.parse_text(cell) or "").strip()
+    if layout and "%" in layout and not isinstance(cell, float):
+        with suppress(cells.BadCell):
+            return _seconds(parse_time(cell, layout=layout))
+    if match := NUMBERED_VERSION.fullmatch(text):
+        return float(match[1])
     try:
-        return None if (time := parse_time(cell, order)) is None else time.timestamp()
+        if not DOTTED_VERSION.fullmatch(text):  # 1.10 may come before 1.9, or after it
+            return _seconds(parse_time(cell, order))
     except cells.Ambiguous:
         raise
     except cells.BadCell:
-        raise cells.BadCell("is no version. Give a number, or the time of the amendment") from None
+        pass
+    raise cells.BadCell("is no version that can be put in order. Give a whole number, or the time of the amendment")
+
+
+def _seconds(time: datetime | None) -> float | None:
+    return None if time is None else time.timestamp()
 
 
 PARSERS: dict[KeptType, Callable[[Any, Any], Any]] = {

@@ -29,7 +29,7 @@ class Labelled:
     def each_id_once(self, placeholders: Bools) -> "Labelled":
         """A report's current row takes its latest label of each variable. Its other rows get weight 0."""
         rows, versions = np.arange(len(self.labels)), self.reports.versions
-        current = current_rows(self.reports.ids, versions, placeholders)
+        current = current_rows(self.reports.unique_ids, versions, placeholders)
         if not (repeats := int((current != rows).sum())):
             return self
         labels, weights = self.labels.copy(), np.zeros(len(rows))

@@ -1,7 +1,7 @@
 """A narrative that is spread over several columns."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
@@ -10,6 +10,8 @@ from calibrant_models.schema import fold
 
 NUMBERED = re.compile(r"(.*?\D)(\d{1,2})?")
 LEAST_WIDTH = 20
+WORD_ENDS = ("na", "nan", "nat", "nil", "none")  # null words that may be the rest of a word, as in CAROLI|NA
+USUAL_WIDTHS = {*range(50, 4001, 10), 64, 72, 128, 254, 255, 256}  # for a table too short to show a pattern
 SENTENCE_ENDS = tuple(".!?。")
 
 
@@ -19,7 +21,7 @@ def join_text(parts: Sequence[str | None], width: int | None = None) -> str:
         return parts[0] or ""
     text, cut = "", False
     for part in parts:
-        if part and (cut or not is_null_word(part)):
+        if part and (not is_null_word(part) or (cut and part.lower() in WORD_ENDS)):
             text += part if cut or not text else f" {part}"
         cut = len(part or "") == width
     return text
@@ -36,15 +38,16 @@ def numbered_series(names: Iterable[str]) -> list[list[str]]:
 
 def fixed_width(rows: Iterable[Sequence[str | None]]) -> int | None:
     """The width at which these cells were cut, if they were: most that go on in the next are as long as any."""
-    lengths, finished, longest = Counter[int](), Counter[int](), 0
+    continued: set[str] = set()  # distinct, as a stock phrase that happens to be the longest shows nothing
+    longest = 0
     for parts in rows:
         longest = max(longest, *(len(part or "") for part in parts))
         for part, following in pairwise(parts):
             if part and following and not is_null_word(following):
-                lengths[len(part)] += 1
-                finished[len(part)] += part.endswith(SENTENCE_ENDS)
-    full = lengths[longest]
-    usual = longest % 10 == 0 or longest in (64, 72, 128, 254, 255, 256)  # for a table too short to show a pattern
-    if longest >= LEAST_WIDTH and 2 * full >= lengths.total() and 2 * finished[longest] < full and (full > 2 or usual):
+                continued.add(part)
+    full = [part for part in continued if len(part) == longest]
+    finished = sum(part.endswith(SENTENCE_ENDS) for part in full)
+    enough = len(full) > 2 or (longest in USUAL_WIDTHS and len(full) > 0)
+    if longest >= LEAST_WIDTH and enough and 2 * len(full) >= len(continued) and 2 * finished < len(full):
         return longest
     return None

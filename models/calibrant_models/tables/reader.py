@@ -82,7 +82,7 @@ class Table:
         timed = parser in (parse_time, parse_version)
         given = self.source.date_order if timed else self.source.decimal
         read: Callable[..., Any] = parser
-        if parser is parse_time:
+        if timed:
             read = partial(read, layout=self.source.time_format)
 
         def parse(cell: Any) -> Any:

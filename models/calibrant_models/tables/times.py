@@ -29,9 +29,12 @@ ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?!\d)")
 YEAR_LAST = re.compile(r"(\d{1,2})([-/. ]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?!\d)(.*)")
 YEAR_FIRST = re.compile(r"(\d{4}) ?[-/.年] ?(\d{1,2})(?:(?: ?[-/.月] ?(\d{1,2})日?)|月)?(?![\d])(.*)")
 MONTH_BY_NAME = re.compile(r"^(\d{1,2})-?([A-Za-z]{3})-?(\d{4}|\d\d)(?:[: ]|$)")  # as SAS and Oracle write
-DOTTED_CLOCK = re.compile(r"(?<=\d)(,? +(?:at +)?|[T-](?=\d\d\.\d\d\.))(\d{1,2})\.(\d\d)(?:\.(\d\d))?(?!\d)")
+DOTTED_CLOCK = re.compile(  # after a date, or before one
+    r"(?:(?<=\d),?\s+(?:at )?|(?<=\d{4}-\d\d-\d\d)[_-]|^(?=\d\d?\.\d\d[ ,APap]))(\d\d?)\.(\d\d)(?:\.(\d\d))?(?!\d)"
+)
 NAMED_OFFSET = re.compile(r"(:\d\d(?:\.\d+)? ?(?:[AaPp][Mm] ?)?)(?![AP]M)\(?((?i:UTC|GMT) ?|[A-Z]{2,5})([+-][\d:]+)\)?")
-FRACTION_OF_AN_HOUR = re.compile(r"\d[T ]\d{1,2}(:\d\d)?[.,]\d")  # which Python would read as that of a second
+# Python and dateutil take any other point between digits for that of a second too, and would drop the minutes.
+SECONDS_FRACTION, POINT = re.compile(r"(:\d\d:\d\d|\d{6})[.,]\d+"), re.compile(r"\d[.,]\d")
 NO_YEAR = datetime(1, 1, 1)
 NOT_A_TIME = "is not a time. Write it like 2021-03-01T08:00:00Z, or give its pattern as [columns] time_format"
 DAY_OR_MONTH = "may have its day or its month first"
@@ -66,7 +69,7 @@ def parse_time(cell: Any, order: DateOrder | None = None, layout: str | None = N
         elif isinstance(cell, str) and not NUMBER.fullmatch(cell.strip()):
             time = _written(cell.strip(), order)
         else:
-            time = _numeric(float(cell.replace(",", ".") if isinstance(cell, str) else cell))
+            time = _numeric(_count(cell))
         return time.replace(tzinfo=UTC) if time.tzinfo is None else time.astimezone(UTC)
     except BadCell:
         raise
@@ -82,17 +85,28 @@ def _formatted(cell: Any, layout: str) -> datetime:
             # strptime takes one digit for two, so a number that has lost its leading 0 would be cut up wrongly.
             if not text.isdigit() or time.strftime(layout) == text:
                 return time.replace(year=_past_year(time.year % 100)) if "%y" in layout else time
-    if ISO_DATE.match(text) or layout not in COUNTS:
-        return datetime.fromisoformat(text if ISO_DATE.match(text) else "")
+    if ISO_DATE.match(text):
+        return _written(text, None)
+    if layout not in COUNTS:
+        raise ValueError(text)
     return _counted(parse_number(cell, "comma" if "," in text else "point") or 0, layout)
+
+
+def _count(cell: Any) -> float:
+    if isinstance(cell, str) and cell.strip().startswith("0"):  # as 0103210830 does, and no count
+        raise BadCell(NOT_A_TIME)
+    return float(cell.replace(",", ".") if isinstance(cell, str) else cell)
 
 
 def _numeric(number: float) -> datetime:
     latest = _latest_year()
     if number.is_integer() and 1900 <= number <= 2200:
         return datetime(int(number), 1, 1)
-    for digits, layout in ((6, "%Y%m"), (8, "%Y%m%d"), (14, "%Y%m%d%H%M%S")):
-        if number.is_integer() and 1900 <= number // 10 ** (digits - 4) <= (latest if digits == 6 else 2199):
+    # 200305 may be May 2003, or the fifth of March 2020.
+    if number.is_integer() and 1900 <= number // 100 <= latest and not 1 <= number // 100 % 100 <= 12:
+        return _formatted(int(number), "%Y%m")
+    for digits, layout in ((8, "%Y%m%d"), (14, "%Y%m%d%H%M%S")):
+        if number.is_integer() and 19 <= number / 10 ** (digits - 2) < 22:
             return _formatted(int(number), layout)
     for least, most, count in ((EXCEL_1990, 1e5, "excel"), (1e8, 1e10, "epoch_s"), (MS_1980, 1e13, "epoch_ms")):
         if least <= number < most and (time := _counted(number, count)).year <= latest:
@@ -109,13 +123,10 @@ def _counted(number: float, count: str) -> datetime:
 
 
 def _written(text: str, order: DateOrder | None) -> datetime:
-    if not FRACTION_OF_AN_HOUR.search(text):
-        with suppress(ValueError):
-            return datetime.fromisoformat(text)
+    with suppress(ValueError):
+        return datetime.fromisoformat(_without_stray_point(text))
     text = MONTH_BY_NAME.sub(r"\1 \2 \3 ", unicodedata.normalize("NFKC", text[:100]).replace("−", "-")).strip()
     text = NAMED_OFFSET.sub(_bare_offset, DOTTED_CLOCK.sub(_with_colons, re.sub(r"(?<=\d)T(?=\d)", " ", text)))
-    if FRACTION_OF_AN_HOUR.search(text):
-        raise BadCell(NOT_A_TIME)
     if match := YEAR_FIRST.match(text):
         day, rest = date(int(match[1]), int(match[2]), int(match[3] or 1)), match[4]
     elif match := YEAR_LAST.match(text):
@@ -126,11 +137,19 @@ def _written(text: str, order: DateOrder | None) -> datetime:
         day_and_month = (match[1], match[3]) if "dmy" in orders else (match[3], match[1])
         day, rest = date(year, int(day_and_month[1]), int(day_and_month[0])), match[5]
     else:
-        time = parser.parse(text, _PastYears(), default=NO_YEAR, tzinfos=_zone)
+        time = parser.parse(
+            _without_stray_point(re.sub(r",(?=\d{4})", ", ", text)), _PastYears(), default=NO_YEAR, tzinfos=_zone
+        )
         if time.year == NO_YEAR.year or not re.search("[A-Za-z]{3}", text):
             raise BadCell(NOT_A_TIME)
         return time
-    return parser.parse(f"{day.isoformat()} {rest.strip(' T,')}", tzinfos=_zone)
+    return parser.parse(f"{day.isoformat()} {_without_stray_point(rest.strip(' T,'))}", tzinfos=_zone)
+
+
+def _without_stray_point(text: str) -> str:
+    if POINT.search(SECONDS_FRACTION.sub("", text)):
+        raise BadCell(NOT_A_TIME)
+    return text
 
 
 def _latest_year() -> int:
@@ -143,7 +162,7 @@ def _past_year(two_digits: int) -> int:
 
 
 def _with_colons(match: re.Match[str]) -> str:
-    return " " + ":".join(filter(None, match.groups()[1:]))
+    return " " + ":".join(filter(None, match.groups()))
 
 
 def _bare_offset(match: re.Match[str]) -> str:

@@ -10,6 +10,7 @@ from calibrant_models.bundle import Bundle
 from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import Sample, unseen_sample
+from calibrant_models.fingerprints import fingerprints
 from calibrant_models.outcomes import UNKNOWN, label_losses
 from calibrant_models.probes import with_bf16
 from calibrant_models.progress import Progress, silent
@@ -33,9 +34,12 @@ def recalibrate_from_table(model: Model, source: TableSource, progress: Progress
             f"{source.path} has no column {weight!r}, and the bundle is calibrated with those sampling weights. "
             "Add it, with 1 in each row if the rows are a random sample."
         )
-    sample, notes = unseen_sample(model, data, source.path, progress)
-    groups = duplicate_groups(sample.ids, [model.network.reader.normalise(text) for text in data.reports.texts])
-    return recalibrate(bundle, sample, groups, notes, progress)
+    sample, notes = unseen_sample(model, data, source.path, progress, to_recalibrate=True)
+    texts = [model.network.reader.normalise(text) for text in data.reports.texts]
+    update = recalibrate(bundle, sample, duplicate_groups(sample.ids, texts), notes, progress)
+    used = fingerprints(texts)[(sample.weights > 0) & (sample.labels >= 0).any(axis=1) & update.better]
+    training = bundle.training.model_copy(update={"recalibrated_on": np.union1d(bundle.training.recalibrated_on, used)})
+    return replace(update, bundle=replace(update.bundle, training=training))
 
 
 def recalibrate(

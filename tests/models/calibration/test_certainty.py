@@ -65,7 +65,8 @@ def test_limits_do_not_inflate_the_total_of_a_rare_fact_or_class():
     fitted = Calibrator().fit(z, (rng.logistic(size=4000) < z) | (rng.uniform(size=4000) < 0.01))
     assert fitted.predict_proba(z).sum() == pytest.approx(fitted.calibration_.map.apply(z[:, None]).sum(), rel=0.005)
     z, y = miscoded(rng, 4000, 3)
-    assert Calibrator().fit(z := np.c_[z, np.full(4000, -30)], y).predict_proba(z)[:, 3].sum() < 3
+    z = np.c_[z, np.full(4000, -30)]
+    assert Calibrator().fit(z, y).predict_proba(z)[:, 3].sum() < 3
 
 
 @pytest.mark.parametrize("shift_sd", [0, 0.3, 0.8])

@@ -16,6 +16,7 @@ import xlwt
 from calibrant_models.errors import UserError
 from calibrant_models.schema import Columns
 from calibrant_models.tables.cells import BadCell, parse_id
+from calibrant_models.tables.kept import parse_version
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.times import parse_time
@@ -48,7 +49,7 @@ def test_a_whole_number_is_one_id_however_it_was_stored(cell, id_):
     assert parse_id(cell) == id_
 
 
-@pytest.mark.parametrize("id_", ["2.02103E+11", '"2,02103E+11"', "2E+11"])
+@pytest.mark.parametrize("id_", ["2.02103E+11", '"2,02103E+11"', "2E+11", "2.02103E11"])
 def test_ids_that_a_spreadsheet_rounded_are_refused(id_, tmp_path):
     with pytest.raises(UserError, match=r"row 2, column 'id'.*spreadsheet has rounded"):
         rows(written(tmp_path / "a.csv", "id,text\n" + f"{id_},It rolled.\n" * 3))
@@ -64,6 +65,11 @@ def test_ids_that_a_spreadsheet_rounded_are_refused(id_, tmp_path):
         ("25/03/2021 10.55 pm", "2021-03-25 22:55"),
         ("25 March 2021 10.55pm", "2021-03-25 22:55"),
         ("25.03.2021 08.30", "2021-03-25 08:30"),
+        ("10.55 pm, 25 March 2021", "2021-03-25 22:55"),
+        ("20.30 25 March 2021", "2021-03-25 20:30"),
+        ("2021-03-01_20.30", "2021-03-01 20:30"),
+        ("2021-03-01\t20.30", "2021-03-01 20:30"),
+        ("Mar 25,2021", "2021-03-25"),
         ("25.03.21", "2021-03-25"),
         ("Thu 25 Mar 2021 20.30 +0100", "2021-03-25 19:30"),
         ("16/07/68", "1968-07-16"),
@@ -90,6 +96,7 @@ def test_a_time_is_read_as_its_writer_meant(cell, time):
         ("2103010000", "%y%m%d%H%M"),
         ("2021030100", "%Y%m%d%H"),
         (210301, "%y%m%d"),
+        ("0103210000", "%d%m%y%H%M"),
         ("210301000000", "%y%m%d%H%M%S"),
         ("22340", "sas"),
     ],
@@ -101,7 +108,16 @@ def test_a_number_that_could_be_several_times_needs_a_format(cell, layout):
     assert parse_time(cell, layout=layout) == parse_time("2021-03-01T00:00:00Z", layout=layout) == march
 
 
-@pytest.mark.parametrize(("cell", "layout"), [("2021-03-01 20:30.5", None), ("11221", "%m%d%y"), ("x", "excel")])
+@pytest.mark.parametrize(
+    ("cell", "layout"),
+    [
+        ("2021-03-01 20:30.5", None),
+        ("2021-03-01T08:30:00+05.30", None),
+        ("200305", None),
+        ("11221", "%m%d%y"),
+        ("x", "excel"),
+    ],
+)
 def test_a_time_that_would_be_misread_is_refused(cell, layout):
     with pytest.raises(BadCell):
         parse_time(cell, layout=layout)
@@ -129,11 +145,58 @@ def test_a_tsv_whose_quotes_are_text_keeps_every_row(tmp_path):
         assert [text for _, text in rows(path)] == some
 
 
-def test_a_quote_that_swallows_rows_of_a_csv_is_refused_and_a_quoted_break_is_not(tmp_path):
-    path = written(tmp_path / "a.csv", 'id,text\n1,"I never saw it.\n2,The van rolled over.\n3,The rut was 6"\n')
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,text\n1,"I never saw it.\n2,The van rolled over.\n3,The rut was 6"\n',
+        'text,id\n"I never saw it.,3fa8\nThe van rolled over.,c9d1\nThe rut was 6",77ef\n',
+        'site,id,text\nnorth,9,"I never saw it.\nsouth,10,The rut was 6"\n',
+    ],
+)
+def test_a_quote_that_swallows_rows_of_a_csv_is_refused(content, tmp_path):
     with pytest.raises(UserError, match="row 2: a quote opens there"):
-        rows(path)
-    assert rows(written(path, 'id,text\n1,"It rolled.\nThen, it burned."\n')) == [("1", "It rolled.\nThen, it burned.")]
+        rows(written(tmp_path / "a.csv", content))
+
+
+@pytest.mark.parametrize("rest", ["Then, it burned.", "1,200 dollars of damage.", "2, both hurt.", "V1\trolled over"])
+@pytest.mark.parametrize(("name", "top"), [("a.csv", "id,text\n1,"), ("a.tsv", "id\ttext\n1\t"), ("a.tsv", "text\n")])
+def test_a_quoted_line_break_is_part_of_its_narrative(name, top, rest, tmp_path):
+    assert rows(written(tmp_path / name, f'{top}"It rolled.\n{rest}"\n')) == [("1", f"It rolled.\n{rest}")]
+
+
+@pytest.mark.parametrize("cell", ["1.10", "1,000", "2.1.10", "final"])
+def test_a_version_that_has_no_plain_order_is_refused(cell):
+    with pytest.raises(BadCell, match="no version"):
+        parse_version(cell)
+    assert parse_version("25032021", layout="%d%m%Y") < parse_version("01042021", layout="%d%m%Y")
+    assert [parse_version(each) for each in ("10", "10.0", "Rev. 20", 1614587400.5)] == [10, 10, 20, 1614587400.5]
+
+
+def test_stock_phrases_in_numbered_columns_are_not_taken_for_cut_ones(tmp_path):
+    path = written(tmp_path / "a.csv", "c1,c2\n" + "Failed to yield right of way,Rolled over\n" * 9)
+    assert rows(path, Columns(text=("c1", "c2")))[0][1] == "Failed to yield right of way Rolled over"
+
+
+def merged(path, cells, *merges):
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate(cells):
+            sheet.write_row(number, 0, row)
+        for span, value in merges:
+            sheet.merge_range(span, value)
+    return path
+
+
+def test_merged_cells_make_no_report_of_a_note_a_total_or_a_fragment(tmp_path):
+    path, header, kept = tmp_path / "a.xlsx", ["id", "text", "site", "n"], {"site": "text"}
+    cells = [header, ["a", "It rolled.", None, 1], ["b", "A deer.", None, 1], ["Total", None, None, 2]]
+    found = rows(merged(path, cells, ("C2:C4", "north"), ("E1:E3", "Draft")), kept=kept)
+    assert found == [("a", "It rolled.", "north"), ("b", "A deer.", "north")]
+    assert rows(merged(path, [header, ["a"]], ("B2:C2", "It rolled.")), kept=kept) == [("a", "It rolled.", None)]
+    cells = [["text", "vehicle"], [None, 1], [None, 2]]
+    assert rows(merged(path, cells, ("A2:A3", "It rolled."))) == [("1", "It rolled."), ("2", "")]
+    with pytest.raises(UserError, match=r"row 3.*no id"):
+        rows(merged(path, [header, [None, "It rolled and"], [None, "came to rest."]], ("A2:A3", "a")))
 
 
 @pytest.mark.parametrize("trimmed", [False, True])
@@ -215,6 +278,9 @@ def test_a_folder_of_parquet_files_is_one_table(tmp_path):
     pq.write_to_dataset(table, tmp_path, partition_cols=["site"])
     (tmp_path / "_SUCCESS").touch()
     assert rows(tmp_path, kept={"site": "text"}) == [("a", "It rolled.", "007"), ("b", "A deer.", "26")]
+    pq.write_table(pa.table({"id": ["c"], "story": ["Ice."]}), tmp_path / "more.PARQUET")
+    with pytest.raises(UserError, match="different columns"):
+        rows(tmp_path)
 
 
 def test_a_huge_line_is_refused_before_it_is_held(tmp_path):

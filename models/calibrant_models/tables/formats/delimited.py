@@ -2,11 +2,13 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from calibrant_models.errors import UserError
+from calibrant_models.schema import fold
 from calibrant_models.tables.formats.grid import HEADER_WITHIN, Grid, find_header
 from calibrant_models.tables.formats.lines import MOST_CHARACTERS, format_suffix, text_lines
 from calibrant_models.tables.formats.rows import Row
@@ -15,7 +17,7 @@ from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.spreadsheet import unescape
 
 SELDOM_QUOTED = "\t|"  # programs that write these separators often write a narrative's quotes as they stand
-DIGITS = re.compile(r"\d+")
+IN_PROSE = re.compile(r" |\d{3} [a-z]")  # what follows a comma in a sentence, or in "1,200 dollars"
 
 
 class Delimited(Grid):
@@ -36,20 +38,21 @@ class Delimited(Grid):
         self.delimiter = max(found, key=lambda delimiter: found[delimiter][0])
         self._take_header(found[self.delimiter][1], expected)
         # In a narrative that was cut into NARR1, NARR2, …, a cell's first space is all that parts two words.
+        wanted = set(map(fold, expected or self.names))
+        cut = any(wanted.issuperset(map(fold, series[:2])) for series in numbered_series(self.names))
         padded = any(f'{self.delimiter} "' in line for line in top) or f"{self.delimiter} " in top[self._header_row - 1]
-        self._dialect: dict[str, Any] = {
-            "delimiter": self.delimiter,
-            "skipinitialspace": padded or not numbered_series(self.names),
-            "strict": True,
-        }
-        if self.delimiter in SELDOM_QUOTED and self._quotes_are_text():
-            self._dialect["quoting"] = csv.QUOTE_NONE
+        self._dialect: dict[str, Any] = {"delimiter": self.delimiter, "skipinitialspace": padded or not cut}
+        if self.delimiter in SELDOM_QUOTED and self._has_stray_quotes():
+            try:
+                deque(self._all_rows(), maxlen=0)
+            except UserError:
+                self._dialect["quoting"] = csv.QUOTE_NONE
 
     def _lines(self) -> Iterator[str]:
         return text_lines(self._source, 2 * MOST_CHARACTERS)
 
-    def _quotes_are_text(self) -> bool:
-        """Whether each line is a whole row as it stands, and some quote in them is plainly not a writer's."""
+    def _has_stray_quotes(self) -> bool:
+        """Whether each line is a whole row as it stands, and has a quote that no writer put around a cell."""
         rows = quoted = stray = 0
         for line in islice(self._lines(), self._header_row - 1, None):
             if not line.strip():
@@ -65,29 +68,47 @@ class Delimited(Grid):
         return stray > 0 and 2 * quoted < rows
 
     def _all_rows(self) -> Iterator[Row]:
-        number, reader, line = 0, csv.reader(self._lines(), **self._dialect), 0
+        number = 0
+        lines: list[str] = []  # of the row in hand
+
+        def remembered() -> Iterator[str]:
+            for line in self._lines():
+                lines.append(line)
+                yield line
+
         try:
-            for number, cells in enumerate(reader, 1):
-                if reader.line_num > line + 1:
-                    self._refuse_swallowed_rows(number, cells)
-                line = reader.line_num
+            for number, cells in enumerate(csv.reader(remembered(), strict=True, **self._dialect), 1):
+                if len(lines) > 1 and self._look_like_rows(lines, cells):
+                    raise UserError(
+                        f"{self._path}, row {number}: a quote opens there and closes {len(lines) - 1:,} lines on, and "
+                        "those lines look like rows. If they are, double the quotes that are text, and put quotes "
+                        "around their cells. If not, save the table as xlsx or Parquet."
+                    )
+                lines.clear()
                 yield number, cells
         except csv.Error as error:
             raise UserError(
                 f"{self._path}, row {number + 1}: {error}. Close each quote, and double any quote inside quotes."
             ) from None
 
-    def _refuse_swallowed_rows(self, number: int, cells: Sequence[str]) -> None:
+    def _look_like_rows(self, lines: Sequence[str], cells: Sequence[str]) -> bool:
         """A quote that opens one narrative and closes in a later one makes one cell of all the rows between."""
-        shape = DIGITS.sub("0", cells[0])
-        for at, cell in enumerate(cells):
-            later = [line.split(self.delimiter) for line in cell.splitlines()[1:] if line.strip()]
-            like_rows = all(len(parts) > at and DIGITS.sub("0", parts[0]) == shape for parts in later)
-            if at and later and "0" in shape and like_rows:
-                raise UserError(
-                    f"{self._path}, row {number}: a quote opens there and closes {len(later):,} lines on, and those "
-                    "lines look like rows. Put quotes around each narrative, and double any quote inside them."
-                )
+        rows = [line.rstrip("\r\n").split(self.delimiter) for line in lines if line.strip()]
+        broken = [at for at, cell in enumerate(cells) if "\n" in cell or "\r" in cell]
+        if len(broken) != 1 or len(cells) < 2 or len(rows) < 2 or any(len(row) != len(cells) for row in rows):
+            return False
+        if self.delimiter not in SELDOM_QUOTED and any(IN_PROSE.match(cell) for row in rows[1:] for cell in row[1:]):
+            return False
+        others = [list(filter(None, column)) for at, column in enumerate(zip(*rows, strict=True)) if at not in broken]
+        shapes = [set(map(_shape, column)) for column in others]
+        coded = self.delimiter in SELDOM_QUOTED or any(shape & {"number", "code"} for shape in shapes)
+        return coded and all(len(shape) <= 1 for shape in shapes) and any(len(c) == len(rows) for c in others)
 
     def _cell(self, cell: Any) -> Any:
         return unescape(cell)
+
+
+def _shape(cell: str) -> str:
+    if re.fullmatch(r"[-+\d.:/ TZ]*\d[-+\d.:/ TZ]*", cell):
+        return "number"
+    return "code" if " " not in cell and any(map(str.isdigit, cell)) else "words"

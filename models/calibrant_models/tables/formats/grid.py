@@ -50,7 +50,7 @@ class Grid(ABC):
 
     def _holds_totals(self, cells: Sequence[Any]) -> bool:
         """A spreadsheet's footer: the word for it, and then only numbers, none of them an id or a narrative."""
-        label, *rest = (at for at, cell in enumerate(cells) if _filled(cell))
+        label, *rest = [at for at, cell in enumerate(cells) if _filled(cell)] or [0]
         sums = [at not in self._essential and decimal_marks(str(cells[at])) for at in rest]
         return fold(str(cells[label])).rstrip(":") in TOTALS and bool(sums) and all(sums)
 

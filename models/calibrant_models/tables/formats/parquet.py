@@ -35,7 +35,10 @@ class Arrow:
             yield from self._frame.select(columns).to_batches(BATCH_ROWS)
         elif self._folder:
             for file in self._folder.get_fragments():
-                yield from file.to_batches(self._folder.schema, columns, batch_size=BATCH_ROWS, use_threads=False)
+                try:
+                    yield from file.to_batches(self._folder.schema, columns, batch_size=BATCH_ROWS, use_threads=False)
+                except pa.ArrowInvalid as error:
+                    raise UserError(f"{file.path} does not fit the other files ({error}). Give it alone.") from None
         else:
             with pq.ParquetFile(self._path, pre_buffer=False, buffer_size=1 << 20) as file:
                 yield from file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
@@ -61,7 +64,9 @@ def parquet_schema(path: Path) -> pa.Schema:
 
 def parquet_files(folder: Path) -> list[Path]:
     """Names that begin with . or _ are a writer's own, as for Spark and Arrow."""
-    found = (file for file in folder.rglob("*.parquet") if file.is_file())
+    found = (
+        file for file in folder.rglob("*") if file.suffix.lower() in (".parquet", ".parq", ".pq") and file.is_file()
+    )
     return sorted(file for file in found if not any(part[0] in "._" for part in file.relative_to(folder).parts))
 
 
@@ -70,6 +75,9 @@ def _open_folder(folder: Path) -> pyarrow.dataset.Dataset:
     if not (files := parquet_files(folder)):
         raise UserError(f"{folder} is a folder with no .parquet files. Name a table, or a folder of Parquet files.")
     stored = [parquet_schema(file) for file in files]
+    for file, own in zip(files, stored, strict=True):
+        if set(own.names) != set(stored[0].names):
+            raise UserError(f"{file} and {files[0]} have different columns. Give them one at a time.")
     keys = dict.fromkeys(p.split("=")[0] for file in files for p in file.relative_to(folder).parts[:-1] if "=" in p)
     try:
         schema = pa.unify_schemas(stored, promote_options="permissive")

@@ -41,12 +41,17 @@ class Workbook(Grid):
         top_rows = list(islice(enumerate(self._sheet.iter_rows(), 1), HEADER_WITHIN))
         header = find_header(top_rows, expected)[1]
         self._take_header(header and self._whole_header(header[0], dict(top_rows)), expected)
+        self._narrative = next((at for at in self._essential if fold(self.names[at]) == fold(expected[-1])), None)
 
     def _whole_header(self, first: int, rows: dict[int, Any]) -> Row:
         """A header may have tiers, where some names are merged down beside a heading over others. The lowest counts."""
         tiers = [(top, *block) for top, blocks in self._merged.items() for block in blocks if top <= first <= block[0]]
         top = min((tier[0] for tier in tiers), default=first)
         bottom = min(max((tier[1] for tier in tiers), default=first), len(rows))
+        headings = {left for _, _, left, right in tiers if right > left}
+        named = [at for at, cell in enumerate(rows[first]) if cell != "" and at not in headings]
+        if any(rows[number][at] != "" for number in range(first + 1, bottom + 1) for at in named):
+            bottom = first  # those are reports, beside a tall note
         columns = zip(*(rows[number] for number in range(top, bottom + 1)), strict=True)
         names = [next((cell for cell in reversed(column) if cell != ""), "") for column in columns]
         self._wide_columns = [(left, right) for _, _, left, right in tiers if not any(names[left + 1 : right + 1])]
@@ -54,23 +59,33 @@ class Workbook(Grid):
 
     def _all_rows(self) -> Iterator[Row]:
         blocks: list[tuple[int, list[int], Any]] = []
-        for number, cells in enumerate(self._sheet.iter_rows(), 1):
+        for number, cells in islice(enumerate(self._sheet.iter_rows(), 1), self._header_row, None):
             blocks = [block for block in blocks if block[0] >= number]
             for bottom, left, right in self._merged.get(number, ()):
                 if left < len(cells):
-                    # One that runs across from the first column is a heading or a total, and no value of the others.
-                    named = [at for at in range(left + 1, min(right + 1, len(self.names))) if left and self.names[at]]
-                    blocks.append((bottom, [left, *named], cells[left]))
-            covered = any(cell != "" for cell in cells)  # a row that merged cells only make taller is no report
-            for _, columns, value in blocks if covered else ():
-                for at in columns:
-                    cells[at] = value
+                    # One that runs on from the first column is a heading, and a narrative that does is only long.
+                    end = left if not left or left in self._essential else min(right, len(self.names) - 1)
+                    blocks.append(
+                        (bottom, [left, *(at for at in range(left + 1, end + 1) if self.names[at])], cells[left])
+                    )
+            # A row that merged cells only make taller is no report.
+            if blocks and any(cell != "" for cell in cells) and not self._holds_totals(cells):
+                self._fill(cells, {at: value for _, columns, value in blocks for at in columns})
             for left, right in self._wide_columns:
                 if any(cell != "" for cell in cells[left + 1 : right + 1]):
                     parts = [cell for cell in cells[left : right + 1] if cell != ""]
                     joined = parts[0] if len(parts) == 1 else " ".join(filter(None, map(parse_text, parts)))
                     cells[left : right + 1] = [joined, *[""] * (len(cells[left : right + 1]) - 1)]
             yield number, cells
+
+    def _fill(self, cells: list[Any], values: dict[int, Any]) -> None:
+        """An id is repeated only with its narrative, or a fragment would amend the whole; and a narrative only where
+        there are ids, or it would count twice.
+        """
+        together = len(self._essential) > 1 and self._narrative in values
+        for at, value in values.items():
+            if together or at not in self._essential:
+                cells[at] = value
 
     def _cell(self, cell: Any) -> Any:
         # A workbook holds every number as a float, with 15 reliable digits.
