@@ -21,7 +21,8 @@ from calibrant_models.monitoring.overview import overview
 from calibrant_models.monitoring.state import State
 from calibrant_models.schema import Schema
 from calibrant_models.tables.labelled import label_columns
-from calibrant_models.tables.reports import ReportTable, join_text
+from calibrant_models.tables.narrative import join_text
+from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_stream.broker import local_broker
 from calibrant_stream.config import Config, read_config

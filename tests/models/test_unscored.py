@@ -69,6 +69,7 @@ def test_an_older_english_bundle_turns_away_another_script(released):
     ("marked", "plain"),
     [
         ("The surface was icy._x000D_\nIt rolled over._x000D_", "The surface was icy. It rolled over."),
+        ("It \x1b[1;31mrolled\x1b[0m over.", "It rolled over."),
         ("It hit the guardrail.<br />It rolled over.", "It hit the guardrail. It rolled over."),
         ('<p class="a">It <b>roll</b>ed over.</p>', "It rolled over."),
         ("It&nbsp;rolled &amp; hit a tree &amp;amp; a bus&#46;", "It rolled & hit a tree & a bus."),

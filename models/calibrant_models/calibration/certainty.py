@@ -13,6 +13,7 @@ from calibrant_models.outcomes import both_sides, possible_classes
 from calibrant_models.stored import FloatArray, Stored
 
 NEAR_CERTAIN = 0.01  # answers with less doubt than this are always judged together
+ORDINARY_DOUBT = 0.02  # above it the map has rows of its own, and is overruled only by more errors than luck explains
 UNSEEN_ERRORS = 0.5  # Jeffreys' prior
 MOST_DOUBT = 0.4  # so that the answer still leads
 MOST_SHIFT = 1.0
@@ -64,6 +65,8 @@ def _least_doubt(doubt: Floats, wrong: Floats, w: Floats) -> float:
     """The least that lets the answers at or below it promise the errors that they made, and half a one more."""
     for least in np.geomspace(UNSEEN_ERRORS / (w.sum() + 1 / MOST_DOUBT), MOST_DOUBT, STEPS):
         surest = w * (doubt <= max(least, NEAR_CERTAIN))
-        if surest @ np.maximum(doubt, least) + least >= surest @ wrong + UNSEEN_ERRORS:
+        promised = surest @ np.maximum(doubt, least) + least
+        luck = 2 * np.sqrt(promised) if least > ORDINARY_DOUBT else 0
+        if promised >= max(surest @ wrong - luck, 0) + UNSEEN_ERRORS:
             return float(least)
     return MOST_DOUBT

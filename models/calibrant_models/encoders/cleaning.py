@@ -6,6 +6,7 @@ import unicodedata
 
 PLAIN_PUNCTUATION = str.maketrans("‘’“”–—", "''\"\"--")  # undoes a word processor's autocorrect
 EXCEL_ESCAPE = re.compile(r"(?:_x005[Ff]){0,3}_x00[01][0-9A-Fa-f]_")  # a control character, such as _x000D_
+COLOUR_CODE = re.compile(r"\x1b\[[\d;]{0,20}m")
 ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9A-Fa-f]{1,6}|[A-Za-z]{2,8});")
 # Strict, so that "speed <b and c> 30" is no tag.
 ATTRIBUTES = r"""(?: [\w:-]{1,40}=(?:"[^"<>]{0,500}"|'[^'<>]{0,500}'|[^\s"'<>]{1,500})){0,20} ?/?>"""
@@ -37,6 +38,8 @@ ONLY_PAPERWORK = re.compile(rf"\W*(?:(?:{ABSENCE}|{PAPERWORK})\b\W*){{1,20}}")
 def clean(text: str) -> str:
     if "_x00" in text:
         text = EXCEL_ESCAPE.sub(" ", text)
+    if "\x1b" in text:
+        text = COLOUR_CODE.sub("", text)
     if "&" in text:
         text = ENTITY.sub(_character, text)
     if "<" in text:

@@ -66,12 +66,13 @@ def test_a_denial_keeps_the_labels_and_an_affirmation_claims_only_its_fact(encod
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
     folder = tmp_path_factory.mktemp("taught")
-    source = TableSource(tiny.save(pa.Table.from_pylist(reports(6000, 1)), folder / "table.parquet"))
+    source = TableSource(tiny.save(pa.Table.from_pylist(reports(4000, 1)), folder / "table.parquet"))
     words = "no not did never neither without missed avoided rollover occurred roll overturned fence swerved"
     encoder = tiny.write_encoder(folder / "encoder", layers=2, words=words.split(), positions=0.5)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("calibrant_models.training.tuned.TEACHER_RATE", 3e-3)  # it starts from random weights
         patch.setattr("calibrant_models.training.tuned.TEACHER_EPOCHS", 6)
+        patch.setattr("joblib.cpu_count", lambda: 1)  # threads of so small a model only wait for each other
         train(SCHEMA, source, Options("full", str(encoder)))[0].save(folder / "bundle")
     return calibrant.load(folder / "bundle")
 
