@@ -1,16 +1,31 @@
-"""Non-narratives, negated facts and near-certain answers. Usage: python -m benchmarks.robustness BUNDLE…"""
+"""Non-narratives, negated facts and near-certain answers.
+
+Usage: python -m benchmarks.robustness BUNDLE… for CISS, and without a bundle for 20news and mhlw.
+"""
 
 import sys
+import tempfile
+import tomllib
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
 import calibrant
-from benchmarks.ciss import BINARY, SCHEMA, labelled
+from benchmarks.ciss import BINARY, DATA, SCHEMA, labelled
 from benchmarks.output import show
+from calibrant_models.calibration.estimator import SMALLEST
+from calibrant_models.drafting.draft import draft_schema
 from calibrant_models.outcomes import label_losses
 from calibrant_models.progress import silent
+from calibrant_models.schema import Schema
+from calibrant_models.tables.labelled import read_labelled
+from calibrant_models.tables.reports import ReportTable
+from calibrant_models.tables.source import TableSource
 from calibrant_models.training.targets import Targets
+from calibrant_models.training.train import Options, train
 from tests.certainty import most_errors, near_certain
+from tests.tiny import save
 from tests.wordings import AFFIRMATIONS, DENIALS, FACTS, NON_NARRATIVES
 
 REPORTS_A_PHRASING = 15
@@ -56,35 +71,55 @@ def negation(model):
     show(["fact", "negated", "its worst phrasing", "affirmed", "its worst phrasing"], rows)
 
 
-def certainty(model):
-    test, bundle = labelled("test"), model.bundle
-    encoded, rows = model.network.encode_all(test.reports.texts, silent), []
-    print(f"{(~encoded.ok).sum()} of {len(encoded.ok):,} reports of 2021 get no score.\n")
+def certainty(title, variables):
+    """`variables` gives each one's calibration, logits and labels."""
+    rows = []
     for limited in (False, True):
         counts, losses, over = np.zeros(3), [], []
-        for (name, span), y in zip(SCHEMA.spans.items(), test.labels[encoded.ok].T, strict=True):
-            calibration = bundle.calibrations[name]
-            calibration = calibration if limited else calibration.model_copy(update={"limits": None})
-            p = calibration.apply(encoded.logits[encoded.ok, span])
+        for name, (calibration, z, y) in variables.items():
+            p = (calibration if limited else calibration.model_copy(update={"limits": None})).apply(z)
             counts += (own := near_certain(p, y))
             losses.append(label_losses(p[y >= 0], y[y >= 0]).mean())
             if own[2] > most_errors(own[1]):
                 over.append(f"{name} ({own[2]:.0f} for {own[1]:.1f})")
         answers, promised, wrong = counts
-        figures = [
-            int(answers),
-            promised,
-            most_errors(promised),
-            int(wrong),
-            np.mean(losses),
-            ", ".join(over) or "none",
-        ]
-        rows.append(["with limits" if limited else "without", *figures])
-    show(["2021", "above 0.99", "errors promised", "99% bound", "made", "mean log loss", "over their own bound"], rows)
+        figures = [int(answers), promised, most_errors(promised), int(wrong), f"{np.mean(losses):.4f}"]
+        rows.append(["with limits" if limited else "without", *figures, ", ".join(over) or "none"])
+    show([title, "above 0.99", "errors promised", "99% bound", "made", "mean log loss", "over their own bound"], rows)
+
+
+def later_reports(model, title, data):
+    encoded, bundle = model.network.encode_all(data.reports.texts, silent), model.bundle
+    print(f"{(~encoded.ok).sum()} of {len(encoded.ok):,} reports of {title} get no score.\n")
+    each = zip(bundle.schema.spans.items(), data.labels[encoded.ok].T, strict=True)
+    certainty(
+        title, {name: (bundle.calibrations[name], encoded.logits[encoded.ok, span], y) for (name, span), y in each}
+    )
+
+
+def twenty_news():
+    """Fitted on the even rows, and judged on the odd."""
+    p, y = (np.load(DATA / "scores" / f"20news_{name}.npy") for name in ("probs", "labels"))
+    z, y = np.log(p.clip(SMALLEST)), y.astype(int)
+    certainty("20news", {"topic": (calibrant.Calibrator().fit(z[::2], y[::2]).calibration_, z[1::2], y[1::2])})
+
+
+def work_injuries(folder):
+    """A frozen bundle, trained on the even rows and judged on the odd."""
+    table = pq.read_table(DATA / "mhlw" / "injuries-ja.parquet")
+    even, odd = (TableSource(save(table[at::2], folder / f"{at}.parquet")) for at in (0, 1))
+    schema = Schema.model_validate(tomllib.loads(draft_schema(TableSource(DATA / "mhlw" / "injuries-ja.parquet"))[0]))
+    train(schema, even, Options("frozen"))[0].save(folder / "bundle")
+    later_reports(calibrant.load(folder / "bundle"), "mhlw", read_labelled(ReportTable(odd, schema.columns), schema))
 
 
 if __name__ == "__main__":
     for path in sys.argv[1:]:
         print(f"## {path}\n")
-        for section in (non_narratives, negation, certainty):
-            section(calibrant.load(path))
+        non_narratives(model := calibrant.load(path))
+        negation(model)
+        later_reports(model, "2021", labelled("test"))
+    if not sys.argv[1:]:
+        twenty_news()
+        with tempfile.TemporaryDirectory() as scratch:
+            work_injuries(Path(scratch))

@@ -49,15 +49,18 @@ class Augmenter:
         self._words = [*self._neutral, *np.flatnonzero(self._telling).tolist()]
         self._at_large = np.cumsum(reader.language.frequencies * ~self._telling).tolist()
 
-    def epoch(self, examples: Examples) -> Examples:
-        """A fresh draw. `examples` begin with the training reports, and may have other targets than the labels."""
+    def epoch(self, examples: Examples, emphasis: float = 1.0) -> Examples:
+        """A fresh draw. `examples` begin with the training reports, and may have other targets than the labels.
+
+        `emphasis` multiplies the shares of them that are edited.
+        """
         ids, values, known = list(examples.ids), examples.targets.values.copy(), examples.targets.known.copy()
         embeddings = None if examples.embeddings is None else examples.embeddings.copy()
         edited = {}
         for row, text in enumerate(self._texts if self._facts else ()):
-            if self._rng.random() < DENIED_SHARE and (phrase := self._false_phrase(row)):
+            if self._rng.random() < emphasis * DENIED_SHARE and (phrase := self._false_phrase(row)):
                 edited[row] = text = self._insert(text, phrase, true=False)
-            if self._sure and self._rng.random() < AFFIRMED_SHARE:
+            if self._sure and self._rng.random() < emphasis * AFFIRMED_SHARE:
                 column = self._rng.choice(list(self._sure))
                 if self._false[row, column] and row not in edited:
                     edited[row] = self._insert(text, phrase := self._draw(self._sure[column]), true=True)

@@ -21,7 +21,8 @@ from calibrant_models.training.shrink import shrink
 from calibrant_models.training.targets import Loss, Targets
 
 TEACHER_EPOCHS, TEACHER_RATE = 3, 1.5e-4
-STUDENT_EPOCHS, STUDENT_RATE = 4, 3e-4
+STUDENT_EPOCHS, STUDENT_RATE = 5, 3e-4
+STUDENT_EMPHASIS = 2.5  # with so few layers it needs more examples of negation
 STUDENT_LAYERS, STUDENT_WIDTH = 2, 0.5  # the width is the share of feed-forward units kept
 LABEL_SHARE = 0.5  # of a student's target; the rest is the teacher's probability
 
@@ -52,10 +53,10 @@ class Tuning:
         examples = Examples(ids, Targets(soft, np.ones(soft.shape, bool)), embeddings)
         student = shrink(teacher, STUDENT_LAYERS, int(STUDENT_WIDTH * teacher.architecture.intermediate_size))
         recipe = Recipe("Distilling", STUDENT_EPOCHS, STUDENT_RATE, self.loss, self.seed)
-        return self._finetune(student, head, examples, recipe)
+        return self._finetune(student, head, examples, recipe, STUDENT_EMPHASIS)
 
     def _finetune(
-        self, weights: EncoderWeights, head: Head, examples: Examples, recipe: Recipe
+        self, weights: EncoderWeights, head: Head, examples: Examples, recipe: Recipe, emphasis: float = 1.0
     ) -> tuple[EncoderWeights, Head]:
-        draw_epoch = partial(self.augmenter.epoch, examples)
+        draw_epoch = partial(self.augmenter.epoch, examples, emphasis)
         return finetune(weights, head, self.schema, draw_epoch, self.validation, recipe, self.progress)
