@@ -13,8 +13,8 @@ from calibrant_models.tables.writer import write_table
 from calibrant_models.training.train import Options, train
 
 
-def write_encoder(folder, hidden=64, layers=1, words=(), positions=0.05):
-    words = set(words) | {
+def write_encoder(folder, hidden=64, layers=1):
+    words = {
         word.strip(".,;").lower() for text in synthetic_reports(300, 0)["text"].to_pylist() for word in text.split()
     }
     letters = string.ascii_lowercase + string.digits
@@ -32,7 +32,7 @@ def write_encoder(folder, hidden=64, layers=1, words=(), positions=0.05):
     tokenizer.add_special_tokens(tokens[:4])
     tokenizer.enable_truncation(16)  # as published tokenizer files do, at 128
     rng, tensors = np.random.default_rng(0), {}
-    for name, rows, scale in (("word", len(tokens), 1), ("position", 512, positions), ("token_type", 2, 0.05)):
+    for name, rows, scale in (("word", len(tokens), 1), ("position", 512, 0.05), ("token_type", 2, 0.05)):
         tensors[f"embeddings.{name}_embeddings.weight"] = rng.normal(0, scale, (rows, hidden))
     norms = ["embeddings.LayerNorm"]
     for layer in (f"encoder.layer.{number}" for number in range(layers)):

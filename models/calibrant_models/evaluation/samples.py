@@ -29,8 +29,8 @@ def unseen_sample(
     model: Model, data: Labelled, place: object, progress: Progress, *, to_recalibrate: bool = False
 ) -> tuple[Sample, list[str]]:
     """The sample, row for row with the data; and notes on what was left out."""
-    bundle, texts, notes = model.bundle, list(map(model.network.reader.normalise, data.reports.texts)), []
-    prints = fingerprints(texts)
+    bundle, texts, notes = model.bundle, data.reports.texts, []
+    prints = fingerprints(list(map(model.network.reader.normalise, texts)))
     seen = np.isin(prints, [] if to_recalibrate else bundle.training.recalibrated_on)
     if bundle.training.fingerprints is None:
         notes.append("This bundle is too old to recognise its training reports. Make sure that none is among these.")

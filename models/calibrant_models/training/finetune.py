@@ -38,6 +38,7 @@ class Recipe:
     learning_rate: float  # for a hidden size of 384; wider encoders get less
     loss: Loss
     seed: int
+    keep_last: bool = False  # the last epoch, and not that with the least validation loss
 
 
 def finetune(
@@ -81,7 +82,7 @@ def finetune(
             progress(recipe.stage, step, steps)
         with torch.inference_mode():
             loss = sum(average.loss(validation, rows).item() for rows in _batches(validation, rng))
-        if loss <= least:
+        if loss <= least or (recipe.keep_last and math.isfinite(loss)):
             best, least = average.export(weights), loss
     if least == math.inf:
         raise FloatingPointError("fine-tuning diverged: the validation loss is not finite")

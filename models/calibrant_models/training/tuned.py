@@ -52,7 +52,8 @@ class Tuning:
         soft[: len(labels.values)] += LABEL_SHARE * labels.known * (labels.values - soft[: len(labels.values)])
         examples = Examples(ids, Targets(soft, np.ones(soft.shape, bool)), embeddings)
         student = shrink(teacher, STUDENT_LAYERS, int(STUDENT_WIDTH * teacher.architecture.intermediate_size))
-        recipe = Recipe("Distilling", STUDENT_EPOCHS, STUDENT_RATE, self.loss, self.seed)
+        # A student overfits little, and goes on learning negation after plain reports have stopped showing any gain.
+        recipe = Recipe("Distilling", STUDENT_EPOCHS, STUDENT_RATE, self.loss, self.seed, keep_last=True)
         return self._finetune(student, head, examples, recipe, STUDENT_EMPHASIS)
 
     def _finetune(

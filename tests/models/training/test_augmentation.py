@@ -7,13 +7,15 @@ import pytest
 import calibrant
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.encoders.text import TextReader
+from calibrant_models.encoders.weights import load_pretrained
 from calibrant_models.schema import Schema, Text, Variable
 from calibrant_models.tables.source import TableSource
+from calibrant_models.training import train as training
 from calibrant_models.training.augmentation import Augmenter
 from calibrant_models.training.examples import Examples
 from calibrant_models.training.phrases import Phrasebook
+from calibrant_models.training.shrink import shrink
 from calibrant_models.training.targets import Targets
-from calibrant_models.training.train import Options, train
 from tests import tiny
 
 SAYINGS = {  # how each fact is told when it holds, and what may be said when it does not
@@ -65,15 +67,13 @@ def test_a_denial_keeps_the_labels_and_an_affirmation_claims_only_its_fact(encod
 
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
+    """The default recipe on the default encoder's first three layers."""
     folder = tmp_path_factory.mktemp("taught")
-    source = TableSource(tiny.save(pa.Table.from_pylist(reports(4000, 1)), folder / "table.parquet"))
-    words = "no not did never neither without missed avoided rollover occurred roll overturned fence swerved"
-    encoder = tiny.write_encoder(folder / "encoder", layers=2, words=words.split(), positions=0.5)
+    source = TableSource(tiny.save(pa.Table.from_pylist(reports(2500, 1)), folder / "table.parquet"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("calibrant_models.training.tuned.TEACHER_RATE", 3e-3)  # it starts from random weights
-        patch.setattr("calibrant_models.training.tuned.TEACHER_EPOCHS", 6)
-        patch.setattr("joblib.cpu_count", lambda: 1)  # threads of so small a model only wait for each other
-        train(SCHEMA, source, Options("full", str(encoder)))[0].save(folder / "bundle")
+        patch.setattr(training, "load_pretrained", lambda name: shrink(load_pretrained(name), 3, 768))
+        patch.setattr("joblib.cpu_count", lambda: 1)  # beside other tests, threads only wait for each other
+        training.train(SCHEMA, source, training.Options())[0].save(folder / "bundle")
     return calibrant.load(folder / "bundle")
 
 
@@ -93,4 +93,4 @@ def taught(tmp_path_factory):
 def test_a_trained_encoder_reads_negation_and_keeps_negative_facts(taught, text, variable, true):
     openings = [row["text"].split(".")[0] for row in reports(30, 2)]
     p = np.nanmean(taught.score([f"{each}. {text}" for each in openings])[f"{variable}_calibrated_prob"].to_numpy())
-    assert p > 0.9 if true else p < 0.25
+    assert p > 0.9 if true else p < 0.25, p

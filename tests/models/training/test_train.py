@@ -39,6 +39,7 @@ def mean_score(bundle, name):
 )
 def test_each_recipe_learns_and_is_calibrated(fit, mode, loss, tmp_path, monkeypatch):
     monkeypatch.setattr(finetune, "LEAST_STEPS", 1)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 1)  # beside other tests, threads only wait for each other
     deep = tiny.write_encoder(tmp_path / "deep", layers=3)
     unlabelled = TableSource(tiny.save(synthetic_reports(200, 5).select(["text"]), tmp_path / "more.csv"))
     bundle, evaluation = fit(reports(2000), mode=mode, loss=loss, encoder=str(deep), unlabelled=unlabelled)
