@@ -136,5 +136,7 @@ def _errors(card: Card | None, quantity: Quantity, by: Sequence[str]) -> tuple[F
     column = card.spec.spans[quantity.variable].start + place
     measured = {fold(name): float(spreads[column]) for name, spreads in card.group_spreads.items()}
     keys = set(map(fold, by))
+    if keys and "month" not in keys:  # a site's reports also come from other years than those that calibrated
+        keys |= measured.keys() & {"year"}
     spread = sum(measured[key] for key in keys & measured.keys()) + ASSUMED_SPREAD * bool(keys - measured.keys())
     return np.asarray(card.shared_error[column]), spread

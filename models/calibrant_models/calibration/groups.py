@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
 
-ASSUMED_SPREAD = 0.3**2  # where none was measured; a little above that of crash reports by site
+ASSUMED_SPREAD = 0.4**2  # where none was measured; about that of crash reports by site and year
 SPREADS = np.r_[0, np.geomspace(0.02, 2, 60)] ** 2
 PRIOR_SD = 0.5  # of a half-normal prior on the shifts' standard deviation
 
