@@ -67,6 +67,6 @@ def _least_doubt(doubt: Floats, wrong: Floats, w: Floats) -> float:
         surest = w * (doubt <= max(least, NEAR_CERTAIN))
         promised = surest @ np.maximum(doubt, least) + least
         luck = 2 * np.sqrt(promised) if least > ORDINARY_DOUBT else 0
-        if promised >= max(surest @ wrong - luck, 0) + UNSEEN_ERRORS:
+        if promised >= max(float(surest @ wrong - luck), 0.0) + UNSEEN_ERRORS:
             return float(least)
     return MOST_DOUBT
