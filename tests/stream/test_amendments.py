@@ -86,9 +86,8 @@ def test_a_published_narrative_is_joined_as_in_a_file(model, tmp_path):
 
 
 def test_labels_of_a_new_variable_are_kept_from_the_moment_that_its_bundle_is_announced(rig, encoder):
-    schema = SCHEMA.model_copy(
-        update={"variables": SCHEMA.variables | {"fast": Variable(kind="binary", column="speeding")}}
-    )
+    variables = SCHEMA.variables | {"fast": Variable(kind="binary", column="speeding")}
+    schema = Schema(columns=SCHEMA.columns, variables=variables)
     wider = tiny.write_bundle(rig.folder / "wider", encoder, rows=500, schema=schema)
     scorer, monitor = rig.start("scorer"), rig.start("monitor")
     rig.ready(monitor), rig.stop(rig.ready(scorer))
