@@ -35,7 +35,7 @@ def test_japanese_reports_and_a_gbk_file_need_no_hand_editing(cli, data, tmp_pat
     assert "おぼれ" in (tmp_path / "r.html").read_text()
 
     (tmp_path / "gbk.csv").write_text(
-        "编号,经过\n007,工人从梯子上坠落，腰部骨折。\n008,骑摩托车送货时在路口与汽车相撞。\n", "gbk"
+        "编号,经过\n007,作業中にはしごから転落し、腰を骨折した。\n008,バイクで配達中、交差点で車と衝突した。\n", "gbk"
     )
     command = ["score", "bundle", "gbk.csv", "--id-column", "编号", "--text-column", "经过", "--out", "out.parquet"]
     assert "--encoding" in cli(*command, status=2).err
