@@ -67,11 +67,11 @@ def test_a_denial_keeps_the_labels_and_an_affirmation_claims_only_its_fact(encod
 
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
-    """The default recipe on the default encoder's first three layers."""
+    """The default recipe on the default encoder's first two layers."""
     folder = tmp_path_factory.mktemp("taught")
     source = TableSource(tiny.save(pa.Table.from_pylist(reports(2500, 1)), folder / "table.parquet"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "load_pretrained", lambda name: shrink(load_pretrained(name), 3, 768))
+        patch.setattr(training, "load_pretrained", lambda name: shrink(load_pretrained(name), 2, 512))
         patch.setattr("joblib.cpu_count", lambda: 1)  # beside other tests, threads only wait for each other
         training.train(SCHEMA, source, training.Options())[0].save(folder / "bundle")
     return calibrant.load(folder / "bundle")
