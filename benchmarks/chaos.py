@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.output import show
-from calibrant_stream.broker import local_broker
+from calibrant_stream.local.broker import local_broker
 from tests import tiny
 from tests.faults import FAULTS, PRELUDES, traffic
 from tests.rig import Rig, reports

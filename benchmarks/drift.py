@@ -11,10 +11,10 @@ from scipy.special import expit, logit
 from benchmarks.ciss import BINARY, DATA, Trained, embeddings
 from benchmarks.output import show
 from calibrant import metrics
-from calibrant_models.monitoring.monitor import Scores
-from calibrant_models.monitoring.replay import replay
-from calibrant_models.monitoring.settings import MonitorSettings
-from calibrant_models.monitoring.shifts import shifts
+from calibrant_models.drift.monitor import Scores
+from calibrant_models.drift.replay import replay
+from calibrant_models.drift.settings import MonitorSettings
+from calibrant_models.drift.shifts import shifts
 
 SHUFFLES, SETTINGS, CURVE = 20, MonitorSettings(), BINARY.index("curve")
 ECE_LIMIT, ECE_WINDOW = 0.05, 500

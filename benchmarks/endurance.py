@@ -11,8 +11,8 @@ import psutil
 from benchmarks.measuring import run_command
 from benchmarks.output import show
 from benchmarks.streaming import default_rig, faust_agent
-from calibrant_stream.broker import local_broker
 from calibrant_stream.config import ROLES
+from calibrant_stream.local.broker import local_broker
 from tests import tiny
 from tests.rig import labels, narrative, reports
 

@@ -14,9 +14,9 @@ import orjson
 
 from benchmarks.no_encoder import model_without_encoder
 from calibrant_models.tables.json_rows import json_rows
+from calibrant_stream.codecs.calibrated import record_headers
+from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.config import Scorer, read_config
-from calibrant_stream.narratives import NarrativeReader
-from calibrant_stream.stamps import stamps
 
 WARM_UP = 1024
 
@@ -57,7 +57,7 @@ async def main(job, config, records):
             reports = reader.reports([reader.read(value) for value in values])
             table, encoded = model.score_reports(reports, time.time_ns() // 1000)
             for id_, value, headers in zip(
-                reports.ids, json_rows(table), stamps(model.card, encoded.logits), strict=True
+                reports.ids, json_rows(table), record_headers(model.card, encoded.logits), strict=True
             ):
                 await out.send(key=id_.encode(), value=value, headers=headers)
             counted(len(values))

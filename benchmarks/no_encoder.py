@@ -6,7 +6,7 @@ from calibrant_models.bundle import load_bundle
 from calibrant_models.network import Encoded
 from calibrant_models.scoring import Model
 
-PRELUDE = "import benchmarks.no_encoder as n, calibrant_stream.serving as s; s.Network = n.StoredLogits"
+PRELUDE = "import benchmarks.no_encoder as n, calibrant_stream.scorer.serving as s; s.Network = n.StoredLogits"
 
 
 class StoredLogits:

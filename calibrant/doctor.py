@@ -17,9 +17,9 @@ from calibrant_models.encoders.weights import load_pretrained
 from calibrant_models.errors import UserError
 from calibrant_models.probes import SENTENCES, check_probes, make_probes
 from calibrant_models.schema import DEFAULT_ENCODER, Text
-from calibrant_stream.access import check_access
-from calibrant_stream.clients import PASSING
 from calibrant_stream.config import ROLES, Kafka, read_config
+from calibrant_stream.kafka.access import check_access
+from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
 
 TIME_FOR_S = 1.0
 EMBEDDING_TOLERANCE = 0.05  # of the norm; used without a bundle, when there are no probabilities to compare
@@ -79,5 +79,5 @@ def _kafka(kafka: Kafka) -> Iterator[Check]:
     for role in ROLES:
         try:
             yield Check(f"Kafka, as the {role}", "ok", asyncio.run(check_access(kafka, role)))
-        except (UserError, *PASSING) as error:
+        except (UserError, *TRANSIENT_ERRORS) as error:
             yield Check(f"Kafka, as the {role}", "failed", str(error) or repr(error))

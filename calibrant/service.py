@@ -9,11 +9,11 @@ import sys
 import threading
 from pathlib import Path
 
-from calibrant_stream.broker import local_broker
 from calibrant_stream.config import Config, Role, read_config
-from calibrant_stream.logs import log_as_json
-from calibrant_stream.supervisor import supervised
-from calibrant_stream.tether import when_released
+from calibrant_stream.local.broker import local_broker
+from calibrant_stream.runtime.logs import log_as_json
+from calibrant_stream.runtime.processes import supervised
+from calibrant_stream.runtime.tether import when_released
 
 log = logging.getLogger(__name__)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -58,31 +58,31 @@ def run_broker(port: int, data: Path | None) -> int:
 
 
 async def _run_role(config: Config, path: Path, role: Role) -> None:
-    from calibrant_stream.lifecycle import Context
-    from calibrant_stream.operations import Operations
+    from calibrant_stream.runtime.endpoints import Endpoints
+    from calibrant_stream.runtime.lifecycle import Context
 
-    context = Context(config, Operations(role), asyncio.Event())
+    context = Context(config, Endpoints(role), asyncio.Event())
     if role == "scorer":
-        from calibrant_stream.scorer import Scorer
-        from calibrant_stream.serving import Serving
+        from calibrant_stream.scorer.role import Scorer
+        from calibrant_stream.scorer.serving import Serving
 
         work, port = Scorer(context, Serving(context, path)).run, config.scorer.port
     elif role == "sink":
-        from calibrant_stream.sink import Sink
+        from calibrant_stream.sink.role import Sink
 
         work, port = Sink(context).run, config.sink.port
     else:
         from calibrant.reports.dashboard import Dashboard
-        from calibrant_stream.monitor import MonitorRole
+        from calibrant_stream.monitor.role import MonitorRole
 
         monitor = MonitorRole(context)
-        context.operations.routes["/"] = Dashboard(monitor).page
+        context.endpoints.routes["/"] = Dashboard(monitor).page
         work, port = monitor.run, config.monitor.port
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, context.stop.set)
     gc.freeze()  # or each full collection walks every library's objects, and stalls a batch
     gc.set_threshold(50_000)
-    async with context.operations.serve(config.listen, port):
+    async with context.endpoints.serve(config.listen, port):
         await work()
     log.info("Stopped")
 

@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 import calibrant
 from calibrant.cli import main
-from calibrant_stream.broker import local_broker
+from calibrant_stream.local.broker import local_broker
 from tests import tiny
 
 

@@ -19,10 +19,10 @@ import tomli_w
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
+from calibrant_models.drift.store import State
 from calibrant_models.errors import UserError
-from calibrant_models.monitoring.state import State
 from calibrant_stream.config import ROLES, TOPIC_KINDS, read_config
-from calibrant_stream.tether import start_tethered, stop_tethered
+from calibrant_stream.runtime.tether import start_tethered, stop_tethered
 
 SESSION_S = 3
 DEFAULTS = {

@@ -9,7 +9,7 @@ from benchmarks.output import show
 from benchmarks.speed.inputs import TEXTS
 from benchmarks.speed.targets import at_least
 from benchmarks.streaming import Reader, cpu_seconds, default_rig, faust_agent, kafka_to_kafka
-from calibrant_stream.broker import local_broker
+from calibrant_stream.local.broker import local_broker
 
 TURNS, RECORDS = 3, 40_000
 

@@ -15,7 +15,7 @@ from benchmarks.speed.targets import at_least, at_most
 from benchmarks.streaming import Reader, default_rig, kafka_to_kafka, latencies, records_of
 from calibrant_models.file_scoring import score_file
 from calibrant_models.tables.source import TableSource
-from calibrant_stream.broker import local_broker
+from calibrant_stream.local.broker import local_broker
 from tests.tiny import save
 
 ROUNDS, ROUND_TEXTS = 2, 2500  # after one more round, which only warms up

@@ -132,8 +132,8 @@ def recalibrate(
     """
     from calibrant.reports import summaries, terminal
     from calibrant_models.bundle import check_replaceable, load_bundle
+    from calibrant_models.drift.recovery import STATE_SUFFIXES, recalibrate_from_state
     from calibrant_models.files import refuse_overwriting
-    from calibrant_models.monitoring.recovery import STATE_SUFFIXES, recalibrate_from_state
     from calibrant_models.scoring import load_model
     from calibrant_models.training.recalibrate import recalibrate_from_table
 

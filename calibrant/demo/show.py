@@ -16,18 +16,18 @@ from calibrant.reports.numbers import figure
 from calibrant.service import role_command
 from calibrant_models.bundle import load_bundle
 from calibrant_models.columns import CALIBRATED
+from calibrant_models.drift.overview import overview
+from calibrant_models.drift.store import State
 from calibrant_models.errors import UserError
-from calibrant_models.monitoring.overview import overview
-from calibrant_models.monitoring.state import State
 from calibrant_models.schema import Schema
 from calibrant_models.tables.labelled import label_columns
 from calibrant_models.tables.narrative import join_text
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
-from calibrant_stream.broker import local_broker
+from calibrant_stream.codecs.tables import Keyed, label_records, narrative_records
 from calibrant_stream.config import Config, read_config
-from calibrant_stream.supervisor import supervised
-from calibrant_stream.table_records import Keyed, label_records, narrative_records
+from calibrant_stream.local.broker import local_broker
+from calibrant_stream.runtime.processes import supervised
 
 VARIABLES_SAMPLED = 5
 

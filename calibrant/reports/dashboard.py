@@ -5,8 +5,8 @@ import time
 
 from aiohttp import web
 
-from calibrant_models.monitoring.overview import Overview
-from calibrant_stream.monitor import Flow, MonitorRole
+from calibrant_models.drift.overview import Overview
+from calibrant_stream.monitor.role import Flow, MonitorRole
 
 FRESH_FOR_S = 5
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.encoders.choice import BackendName
 from calibrant_models.errors import UserError
-from calibrant_models.monitoring.settings import MonitorSettings
 from calibrant_models.schema import TimeFormat
 from calibrant_models.settings import Section, read_settings
 from calibrant_models.tables.source import DateOrder

@@ -9,10 +9,10 @@ from calibrant_models.bundle import load_bundle
 from calibrant_models.errors import UserError
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
-from calibrant_stream.clients import PASSING, new_producer, running
+from calibrant_stream.codecs.tables import Keyed, label_records, narrative_records
 from calibrant_stream.config import Config, Kafka, TopicKind
-from calibrant_stream.table_records import Keyed, label_records, narrative_records
-from calibrant_stream.topics import prepare_topics
+from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, new_producer, running
+from calibrant_stream.kafka.topics import prepare_topics
 
 CONFIRM_EVERY = 2048  # records
 CONFIRM_WITHIN_S = 60
@@ -48,7 +48,7 @@ async def publish(kafka: Kafka, kind: TopicKind, records: Iterable[Keyed], rate:
                     await asyncio.wait_for(asyncio.gather(*deliveries), CONFIRM_WITHIN_S)
                     deliveries, confirmed = [], sent
             await asyncio.wait_for(asyncio.gather(*deliveries), CONFIRM_WITHIN_S)
-    except PASSING as error:
+    except TRANSIENT_ERRORS as error:
         raise UserError(
             f"Publishing stopped after {confirmed:,} confirmed records: {str(error) or repr(error)}. Check that Kafka "
             "is running (`calibrant broker` starts one) and publish again; a report that comes twice counts once."

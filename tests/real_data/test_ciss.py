@@ -13,10 +13,10 @@ from sklearn.metrics import roc_auc_score
 import calibrant
 from calibrant_models.aggregation.aggregate import aggregate
 from calibrant_models.bundle import load_bundle
+from calibrant_models.drift.store import State
+from calibrant_models.drift.windows import window, window_figures
 from calibrant_models.encoders.backend import embed
 from calibrant_models.file_scoring import score_file
-from calibrant_models.monitoring.state import State
-from calibrant_models.monitoring.windows import window, window_figures
 from calibrant_models.schema import read_schema
 from calibrant_models.tables.labelled import read_labelled
 from calibrant_models.tables.reports import ReportTable

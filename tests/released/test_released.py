@@ -18,12 +18,12 @@ import calibrant
 from calibrant_models.aggregation.aggregate import aggregate
 from calibrant_models.bundle import load_bundle
 from calibrant_models.card import read_card
-from calibrant_models.monitoring.overview import overview
-from calibrant_models.monitoring.recovery import recalibrate_from_state
-from calibrant_models.monitoring.state import State
+from calibrant_models.drift.overview import overview
+from calibrant_models.drift.recovery import recalibrate_from_state
+from calibrant_models.drift.store import State
 from calibrant_models.tables.source import TableSource
-from calibrant_stream.decoding import runs
-from calibrant_stream.folder import Ledger, folder_columns
+from calibrant_stream.codecs.calibrated import runs
+from calibrant_stream.sink.ledger import Ledger, folder_columns
 
 EXPECTED = json.loads((Path(__file__).parent / "v1" / "expected.json").read_text())
 

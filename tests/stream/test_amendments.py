@@ -8,13 +8,13 @@ import pytest
 import calibrant
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models.aggregation.aggregate import aggregate
-from calibrant_models.monitoring.windows import window
+from calibrant_models.drift.windows import window
 from calibrant_models.schema import Columns, Schema, Variable
 from calibrant_models.tables.cells import BadCell
 from calibrant_models.tables.source import TableSource
+from calibrant_stream.codecs.narratives import NarrativeReader
+from calibrant_stream.codecs.tables import narrative_records
 from calibrant_stream.config import Scorer
-from calibrant_stream.narratives import NarrativeReader
-from calibrant_stream.table_records import narrative_records
 from tests import tiny
 
 OPENING = "V1 was heading north on the interstate. "

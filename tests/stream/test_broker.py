@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from calibrant_models.errors import UserError
-from calibrant_stream.broker import local_broker
+from calibrant_stream.local.broker import local_broker
 from tests.rig import Rig, gone, wait_for
 
 

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from calibrant_stream import folder
-from calibrant_stream.folder import Ledger
-from calibrant_stream.lifecycle import StartOver
+from calibrant_stream.runtime.lifecycle import StartOver
+from calibrant_stream.sink import ledger as folder
+from calibrant_stream.sink.ledger import Ledger
 
 
 def write(ledger, first, last):

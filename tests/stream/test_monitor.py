@@ -8,7 +8,7 @@ import pytest
 
 from calibrant import metrics
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models.monitoring.windows import window, window_figures
+from calibrant_models.drift.windows import window, window_figures
 from calibrant_models.schema import Variable
 from tests import tiny
 from tests.rig import labels, narrative, reports
@@ -112,7 +112,7 @@ def test_aborted_bad_and_early_records_are_kept_apart(rig):
 
 def test_a_batch_that_faust_drops_is_read_again(rig):
     lossy = """
-from calibrant_stream.faust_batches import _Thread
+from calibrant_stream.monitor.faust_patches import _Thread
 fetch, dropped = _Thread._fetch_records, []
 async def lossy(self, *arguments, **options):
     batches = await fetch(self, *arguments, **options)

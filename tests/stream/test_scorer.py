@@ -8,12 +8,12 @@ import pytest
 from aiokafka import TopicPartition
 from aiokafka.errors import IllegalGenerationError, KafkaError
 
-from calibrant_stream.batches import Result
-from calibrant_stream.clients import fence, new_consumer, new_producer, running
-from calibrant_stream.offsets import commit_as_member, committed_offset
-from calibrant_stream.records import MOST_RECORD_BYTES, Outgoing
-from calibrant_stream.topics import NEEDS, prepare_topics
-from calibrant_stream.transaction import commit
+from calibrant_stream.codecs.records import MOST_RECORD_BYTES, Outgoing
+from calibrant_stream.kafka.clients import fence, new_consumer, new_producer, running
+from calibrant_stream.kafka.offsets import commit_as_member, committed_offset
+from calibrant_stream.kafka.topics import NEEDS, prepare_topics
+from calibrant_stream.scorer.batches import Result
+from calibrant_stream.scorer.transaction import commit
 from tests.rig import SESSION_S, narrative, reports
 
 GOOD = {"id": "good", "text": "It rolled over."}
@@ -155,7 +155,7 @@ def test_an_offset_is_read_only_once_its_transaction_has_settled(rig, monkeypatc
                 await producer.send_offsets_to_transaction({source: 7}, kafka.group("scorer"))
                 assert await committed_offset(consumer, source, stable=False) is None
                 with monkeypatch.context() as patch, pytest.raises(TimeoutError, match=f"{source.topic}, partition 0"):
-                    patch.setattr("calibrant_stream.offsets.SETTLE_WITHIN_S", 2)
+                    patch.setattr("calibrant_stream.kafka.offsets.SETTLE_WITHIN_S", 2)
                     await committed_offset(consumer, source)
                 reading = asyncio.create_task(committed_offset(consumer, source))
                 await asyncio.sleep(0.5)

@@ -11,9 +11,9 @@ from confluent_kafka import admin
 from cryptography.hazmat.primitives import serialization
 
 from calibrant_models.errors import UserError
-from calibrant_stream.access import check_access
-from calibrant_stream.broker import Broker, free_port
 from calibrant_stream.config import ROLES, TOPIC_KINDS
+from calibrant_stream.kafka.access import check_access
+from calibrant_stream.local.broker import Broker, free_port
 from tests.rig import Rig, labels, narrative, reports
 
 PASSWORD = "hunter2-secret"

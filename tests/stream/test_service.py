@@ -8,8 +8,8 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.errors import UserError
-from calibrant_stream.broker import free_port
 from calibrant_stream.config import ROLES, read_config
+from calibrant_stream.local.broker import free_port
 from tests import tiny
 from tests.rig import gone
 

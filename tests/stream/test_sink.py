@@ -7,7 +7,7 @@ from tests.rig import narrative, reports
 
 DIES_WHILE_WRITING = """
 import os, signal
-from calibrant_stream import folder
+from calibrant_stream.sink import ledger as folder
 def half_written(path, *_):
     path.write_bytes(b"PAR1")
     os.kill(os.getpid(), signal.SIGKILL)

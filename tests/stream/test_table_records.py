@@ -4,13 +4,13 @@ import pyarrow as pa
 import pytest
 
 from calibrant.demo.synthetic import synthetic_reports
+from calibrant_models.drift.labels import LabelReader
 from calibrant_models.errors import UserError
-from calibrant_models.monitoring.labels import LabelReader
 from calibrant_models.review.sheet import Request, review_sheet
 from calibrant_models.schema import Schema, Variable
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
-from calibrant_stream.table_records import label_records, narrative_records
+from calibrant_stream.codecs.tables import label_records, narrative_records
 from tests.tiny import save
 
 CODED = Schema(

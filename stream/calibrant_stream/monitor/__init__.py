@@ -1,0 +1,1 @@
+"""The monitor: scores and labels in, alerts out."""

@@ -1,0 +1,1 @@
+"""The scorer: narratives in, calibrated records out."""

@@ -1,0 +1,1 @@
+"""The sink: calibrated records into Parquet."""

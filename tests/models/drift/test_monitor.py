@@ -1,0 +1,293 @@
+import json
+import time
+
+import numpy as np
+import pytest
+from scipy.special import expit, logit
+
+from calibrant import metrics
+from calibrant_models.drift.labels import Label
+from calibrant_models.drift.monitor import Monitor, Scores
+from calibrant_models.drift.overview import overview
+from calibrant_models.drift.recovery import recalibrate_from_state
+from calibrant_models.drift.settings import MonitorSettings
+from calibrant_models.drift.shifts import shifts
+from calibrant_models.drift.store import State
+from calibrant_models.drift.upkeep import DAY_S, forget, record_history
+from calibrant_models.drift.windows import window, window_figures
+from calibrant_models.errors import UserError
+from calibrant_models.policy import Policy, Rule
+
+SETTINGS = MonitorSettings()
+
+
+class Stream:
+    """Scores drawn from a bundle's own reference, and labels drawn from those scores."""
+
+    def __init__(self, bundle, path=None, settings=SETTINGS, card=None):
+        self.bundle, self.card, self.state = bundle, card or bundle.card(), State(path)
+        self.monitor, self.rng, self.clock = Monitor(self.state, settings), np.random.default_rng(0), 0
+
+    def score(self, ids, change=None, weights=None, version=np.nan, placeholder=False):
+        logits = self.rng.choice(self.bundle.held_out.logits, len(ids))
+        p = self.bundle.probabilities(logits)
+        p, self.clock = change(p) if change else p, self.clock + len(ids)
+        weights = np.ones(len(ids)) if weights is None else weights
+        with self.state.transaction():
+            times, marks = self.clock + np.arange(len(ids)), (np.full(len(ids), v) for v in (version, placeholder))
+            self.monitor.observe_scores(Scores(self.card, list(ids), times, p, logits, weights, *marks))
+        return p
+
+    def label(self, labels):
+        with self.state.transaction():
+            self.monitor.observe_labels(list(labels))
+
+    def labelled(self, rows, shift=0.0):
+        ids = [f"r{self.clock + row}" for row in range(rows)]
+        truth = self.rng.uniform(size=rows) < expit(logit(self.score(ids)[:, 0]) + shift)
+        return [Label(id_, "rollover", "yes" if y else "no") for id_, y in zip(ids, truth, strict=True)]
+
+    def window(self, variable="rollover"):
+        return window(self.state, self.card.bundle, variable, 1000)
+
+    def alerts(self, *keys):
+        return [
+            tuple(json.loads(content)[key] for key in keys) for (content,) in self.state.all("SELECT json FROM alerts")
+        ]
+
+
+@pytest.fixture
+def stream(model):
+    return Stream(model.bundle)
+
+
+def test_labels_may_come_first_twice_or_corrected_and_count_once(stream):
+    stream.label([Label("a", "rollover", "yes"), Label("a", "rollover", "yes"), Label("lost", "speeding", "no")])
+    p = stream.score("ab")[:, 0]
+    stream.label([Label("b", "rollover", "yes"), Label("b", "rollover", "no"), Label("a", "rollover", "yes")])
+    seen = overview(stream.state, 1000)
+    [track] = seen.tracks
+    assert (track.labels, track.coverage, seen.counts["unmatched"]) == (2, 1, 1)
+    assert track.figures.ece == pytest.approx(metrics.ece(p, [1, 0]))
+    assert track.figures.brier == pytest.approx(metrics.brier(p, [1, 0]))
+
+
+def test_an_amended_report_counts_as_its_later_self(stream):
+    stream.score("a")
+    stream.label([Label("a", "rollover", "no")])
+    later = stream.score("aa")[1, 0]
+    stream.clock = -1
+    stream.score("a")  # an older one, overtaken on its way
+    assert stream.window().forecast.tolist() == [later] and window_figures(stream.window()).auc is None
+    assert (stream.state.count("records"), stream.state.count("reports"), stream.state.count("matched")) == (4, 1, 1)
+    stream.clock = 99
+    stream.score("a", lambda p: p * np.nan)
+    assert not stream.window().ids
+
+
+def test_feedback_is_a_binary_label_for_the_answer_that_was_shown(stream):
+    p = stream.score("abc")
+    stream.label(
+        [
+            Label("a", "collision", "head_on", False),
+            Label("b", "collision", "angle", True),
+            Label("c", "collision", "angle"),
+        ]
+    )
+    stream.label(
+        [
+            Label("a", "rollover", "no", False),
+            Label("b", "rollover", "yes", False),
+            Label("c", "rollover", "yes", None, 0),
+        ]
+    )
+    judged = stream.window("collision")
+    assert judged.forecast.tolist() == [p[0, 6], p[1, 5], p[2, 3:7].max()]
+    assert judged.hit.tolist() == [0, 1, p[2, 3:7].argmax() == 2] and stream.window().hit.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("batch", [7, 100_000])
+def test_an_alert_is_raised_once_and_clears_whatever_the_batches(model, batch):
+    def run(size):
+        stream = Stream(model.bundle)
+        labels = [*stream.labelled(2000), *stream.labelled(1500, shift=1.5), *stream.labelled(2000)]
+        for start in range(0, len(labels), size):
+            stream.label(labels[start : start + size])
+        return stream.alerts("state", "labels", "id", "message")
+
+    raised, cleared = alerts = run(batch)
+    assert (raised[0], cleared[0]) == ("raised", "cleared") and 2000 < raised[1] < 2300 and 3800 < cleared[1] <= 4600
+    assert "rollover is no longer calibrated" in raised[3] and alerts == run(500)
+
+
+def test_corrections_change_the_window_and_not_the_test(stream):
+    labels = stream.labelled(1000)
+    stream.label([*labels, *(label._replace(value="yes") for label in labels)])
+    assert window_figures(stream.window()).observed_rate == 1 and stream.alerts("state") == []
+
+
+def test_a_weighted_sample_that_favours_an_outcome_raises_no_alert(model):
+    card = model.card.model_copy(update={"reference": model.card.reference.model_copy(update={"large_weight": 8.0})})
+    stream, rng = Stream(model.bundle, card=card), np.random.default_rng(1)
+    y = rng.uniform(size=30_000) < 0.1
+    y = y[y | (rng.uniform(size=len(y)) < 1 / 8)]
+    stream.score(
+        list(map(str, range(len(y)))), lambda p: np.column_stack([np.full(len(p), 0.1), p[:, 1:]]), np.where(y, 1.0, 8)
+    )
+    stream.label(Label(str(row), "rollover", "yes" if hit else "no") for row, hit in enumerate(y))
+    assert ("calibration",) not in stream.alerts("kind") and window_figures(stream.window()).ece < 0.02
+
+
+def test_a_significant_but_tiny_move_of_the_scores_is_no_alert(model):
+    crowded = np.tile(np.linspace(0.001, 0.003, 100)[:, None], model.bundle.schema.width)
+    card = model.card.model_copy(update={"reference": model.card.reference.model_copy(update={"quantiles": crowded})})
+    assert not any(shift.alarming for shift in shifts(card, np.repeat(crowded, 2000, axis=0) + 0.006, SETTINGS))
+
+
+def test_moved_scores_actions_and_empty_texts_each_raise_and_clear_their_own_alert(model):
+    def moved(p):
+        p[:, 0], p[::3] = 0.97, np.nan
+        return p
+
+    policy = Policy({"rollover": Rule(false_positive_cost=1, false_negative_cost=1)})
+    stream = Stream(model.bundle, card=model.bundle.card(policy))
+    for step, change in enumerate([None, None, moved, moved, None]):
+        stream.score([f"{step}-{row}" for row in range(500)], change)
+    expected = [("unscored", None), ("distribution", "rollover"), ("actions", "rollover")]
+    assert stream.alerts("signal", "variable", "state", "records") == [
+        (*each, *when) for when in [("raised", 1500), ("cleared", 2500)] for each in expected
+    ]
+    assert 1 < json.loads(stream.state.one("SELECT json FROM alerts WHERE signal = 'distribution'"))["psi"] < 30
+
+
+def test_dead_letters_alert_by_their_share_of_the_input_not_their_number(stream):
+    stream.monitor.observe_dead_letters("0", range(0, 100_000, 100))
+    assert stream.alerts("state") == []
+    stream.monitor.observe_dead_letters("0", range(100_000, 101_000, 4))
+    stream.score([str(row) for row in range(1000)])
+    assert stream.alerts("signal", "state") == [("dead_letters", "raised"), ("dead_letters", "cleared")]
+
+
+def test_retention_is_bounded_by_count_and_age_and_lost_labels_are_counted(stream):
+    stream.label([*stream.labelled(300), Label("lost", "rollover", "yes")])
+    record_history(stream.state, SETTINGS)
+
+    def left():
+        return [stream.state.one(f"SELECT count(*) FROM {table}") for table in ("reports", "labels", "history")]
+
+    forget(stream.state, SETTINGS, time.time() + 60 * DAY_S)
+    assert left() == [300, 301, 1]
+    forget(stream.state, MonitorSettings(max_reports=100), time.time())
+    assert left() == [100, 101, 1]
+    forget(stream.state, SETTINGS, time.time() + 91 * DAY_S)
+    assert left() == [0, 0, 0] and stream.state.count("labels_expired") == 1
+
+
+def test_recovery_uses_only_the_labels_since_the_alert(model, tmp_path):
+    stream = Stream(model.bundle, path := tmp_path / "monitor.db")
+    stream.label(stream.labelled(3000))
+    with pytest.raises(UserError, match="no open calibration alert"):
+        recalibrate_from_state(model.bundle, path, None)
+    stream.label(stream.labelled(1000, shift=2))
+    [(at,)] = stream.alerts("labels")
+    comparison = recalibrate_from_state(model.bundle, path, None).comparisons["rollover"]
+    assert (comparison.n, comparison.adopted) == (4000 - at, True)
+    assert recalibrate_from_state(model.bundle, path, "start").comparisons["rollover"].n == 4000
+
+
+def test_a_file_that_is_not_this_format_is_refused(tmp_path):
+    State(path := tmp_path / "monitor.db").db.execute("PRAGMA user_version = 3")
+    with pytest.raises(UserError, match="format version 3"):
+        State(path)
+    (tmp_path / "notes.db").write_text("not a database at all, but long enough to have a header")
+    with pytest.raises(UserError, match=r"notes\.db"):
+        State(tmp_path / "notes.db")
+
+
+def classed(stream, rows, rates):
+    """Labels of `injury` drawn at these rates, for reports that were all forecast at 55%, 28.5% and 16.5%."""
+    ids = [f"r{stream.clock + row}" for row in range(rows)]
+    stream.score(ids, lambda p: np.column_stack([p[:, :7], np.tile([0.55, 0.285, 0.165], (len(p), 1))]))
+    drawn = stream.rng.choice(["uninjured", "minor", "serious"], rows, p=rates)
+    return [Label(id_, "injury", str(name)) for id_, name in zip(ids, drawn, strict=True)]
+
+
+def calibration_alerts(stream):
+    return [
+        json.loads(content) for (content,) in stream.state.all("SELECT json FROM alerts WHERE signal = 'calibration'")
+    ]
+
+
+def test_a_class_below_the_top_is_watched_and_named(stream):
+    stream.label(classed(stream, 20_000, [0.55, 0.285, 0.165]))
+    assert calibration_alerts(stream) == []
+    stream.label(classed(stream, 600, [0.55, 0.085, 0.365]))
+    stream.label(classed(stream, 2000, [0.55, 0.285, 0.165]))
+    raised, cleared = calibration_alerts(stream)
+    assert raised["labels"] < 20_600 and raised["class"] in ("minor", "serious") and cleared["state"] == "cleared"
+    assert f"{raised['class']} was forecast at" in raised["message"]
+
+
+def test_honest_feedback_on_one_answer_raises_no_alert_on_the_other_classes(stream):
+    truths = classed(stream, 5000, [0.55, 0.285, 0.165])
+    stream.label(label._replace(value="serious", correct=label.value == "serious") for label in truths)
+    assert calibration_alerts(stream) == []
+
+
+@pytest.mark.parametrize(
+    ("later", "stored"),
+    [
+        ([("head_on", False)], ("angle", None)),
+        ([("angle", True), ("head_on", False)], ("angle", None)),
+        ([("angle", False)], ("angle", 0)),
+        ([("rear_end", True), ("head_on", False)], ("rear_end", 1)),
+    ],
+)
+def test_feedback_replaces_a_known_class_only_if_it_contradicts_it(stream, later, stored):
+    stream.score("a")
+    stream.label([Label("a", "collision", "angle"), *(Label("a", "collision", *each) for each in later)])
+    assert stream.state.all("SELECT value, correct FROM labels") == [stored]
+
+
+def test_amending_one_report_evicts_no_other(stream):
+    stream.score([str(row) for row in range(100)])
+    for _ in range(300):
+        stream.score(["99"])
+    forget(stream.state, MonitorSettings(max_reports=100), time.time())
+    assert stream.state.one("SELECT count(*) FROM reports") == 100
+
+
+def test_amendments_rank_by_version_then_time_and_a_placeholder_is_below_all(stream):
+    stream.score("a", lambda p: p * np.nan, version=9, placeholder=True)
+    [kept] = stream.score("a", version=2)[:, 0]
+    stream.label([Label("a", "rollover", "no")])
+    stream.score("a", version=1)
+    stream.score("a")
+    stream.score("a", lambda p: p * np.nan, version=3, placeholder=True)
+    assert stream.window().forecast.tolist() == [kept]
+
+
+def test_a_score_stamped_in_the_future_gives_way_to_the_next(stream):
+    stream.clock = int((time.time() + 365 * DAY_S) * 1e6)
+    stream.score("a")
+    stream.clock = int(time.time() * 1e6)
+    [later] = stream.score("a")[:, 0]
+    stream.label([Label("a", "rollover", "no")])
+    assert stream.window().forecast.tolist() == [later]
+
+
+def test_each_variable_is_recalibrated_from_its_own_alert(model, tmp_path):
+    stream = Stream(model.bundle, path := tmp_path / "monitor.db")
+    for rows, shifts_ in ((2500, (2, 0)), (800, (2, 2))):
+        p = stream.score(ids := [f"r{stream.clock + row}" for row in range(rows)])
+        truths = stream.rng.uniform(size=(rows, 2)) < expit(logit(p[:, :2]) + shifts_)
+        stream.label(
+            Label(id_, name, "yes" if true else "no")
+            for id_, pair in zip(ids, truths, strict=True)
+            for name, true in zip(("rollover", "speeding"), pair, strict=True)
+        )
+    update = recalibrate_from_state(model.bundle, path, None)
+    assert {name: 3300 - c.n for name, c in update.comparisons.items()} == dict(stream.alerts("variable", "labels"))
+    z = model.bundle.held_out.logits
+    truth = expit(logit(model.bundle.probabilities(z)[:, :2]) + 2)
+    assert update.bundle.probabilities(z)[:, :2].mean(axis=0) == pytest.approx(truth.mean(axis=0), abs=0.04)
