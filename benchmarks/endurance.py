@@ -13,8 +13,8 @@ from benchmarks.output import show
 from benchmarks.streaming import default_rig, faust_agent
 from calibrant_stream.config import ROLES
 from calibrant_stream.local.broker import local_broker
-from tests import tiny
-from tests.rig import labels, narrative, reports
+from tests.support import tiny
+from tests.support.rig import labels, narrative, reports
 
 RECORDS, LABEL_EVERY, MARKS = 1_000_000, 10, 5
 

@@ -17,7 +17,7 @@ from calibrant_models.training.frozen import fit_frozen
 from calibrant_models.training.learn import LEAST_CHANCE, TEST_FOLDS, Answers, update_head
 from calibrant_models.training.objectives import log_loss, rlcd
 from calibrant_models.training.parts import group_folds
-from tests.plain_reward import plain_reward
+from tests.support.plain_reward import plain_reward
 
 VARIABLE, COLUMN = SCHEMA.variables["collision"], list(SCHEMA.variables).index("collision")
 OBJECTIVES = {"plain reward": plain_reward, "RLCD": rlcd, "partial-label likelihood": log_loss}

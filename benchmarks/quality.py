@@ -25,7 +25,7 @@ from calibrant_models.tables.reports import Reports
 from calibrant_models.tables.source import TableSource
 from calibrant_models.training.calibrate import calibrate
 from calibrant_models.training.frozen import fit_frozen
-from tests.tiny import save
+from tests.support.tiny import save
 
 
 class Logits(ClassifierMixin, BaseEstimator):

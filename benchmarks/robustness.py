@@ -24,9 +24,9 @@ from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_models.training.targets import Targets
 from calibrant_models.training.train import Options, train
-from tests.certainty import most_errors, near_certain
-from tests.tiny import save
-from tests.wordings import AFFIRMATIONS, DENIALS, FACTS, NON_NARRATIVES
+from tests.support.certainty import most_errors, near_certain
+from tests.support.tiny import save
+from tests.support.wordings import AFFIRMATIONS, DENIALS, FACTS, NON_NARRATIVES
 
 REPORTS_A_PHRASING = 15
 EXAMPLES = {

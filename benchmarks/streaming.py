@@ -14,7 +14,7 @@ import confluent_kafka
 import numpy as np
 import psutil
 
-from tests.rig import Rig
+from tests.support.rig import Rig
 
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # for the preludes of the roles' processes
 
@@ -25,6 +25,7 @@ def default_rig(broker, bundle):
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"kafka": {"session_timeout_s": 30}, "sink": {"roll_s": 60}}
         with Rig(broker, Path(scratch), Path(bundle).resolve(), **settings) as rig:
+            rig.forking = False
             rig.create_topics()
             yield rig
 

@@ -17,7 +17,7 @@ from calibrant_models.encoders.weights import load_pretrained
 from calibrant_models.errors import UserError
 from calibrant_models.probes import SENTENCES, check_probes, make_probes
 from calibrant_models.schema import DEFAULT_ENCODER, Text
-from calibrant_stream.config import ROLES, Kafka, read_config
+from calibrant_stream.config import ROLES, Kafka, Role, read_config
 from calibrant_stream.kafka.access import check_access
 from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
 
@@ -35,7 +35,7 @@ class Check:
 def examine(bundle: Path | None, config_path: Path | None) -> list[Check]:
     config = read_config(config_path) if config_path else None
     path = bundle or (config.bundle if config else None)
-    return [*_backends(load_bundle(path) if path else None), *(_kafka(config.kafka) if config else ())]
+    return [*_backends(load_bundle(path) if path else None), *(asyncio.run(_kafka(config.kafka)) if config else ())]
 
 
 def _backends(bundle: Bundle | None) -> Iterator[Check]:
@@ -75,9 +75,11 @@ def _speed(reader: TextReader, backend: Backend) -> str:
     return f"{done / elapsed:,.0f} texts/s at {np.mean([len(row) for row in ids]):.0f} tokens"
 
 
-def _kafka(kafka: Kafka) -> Iterator[Check]:
-    for role in ROLES:
+async def _kafka(kafka: Kafka) -> list[Check]:
+    async def check(role: Role) -> Check:
         try:
-            yield Check(f"Kafka, as the {role}", "ok", asyncio.run(check_access(kafka, role)))
+            return Check(f"Kafka, as the {role}", "ok", await check_access(kafka, role))
         except (UserError, *TRANSIENT_ERRORS) as error:
-            yield Check(f"Kafka, as the {role}", "failed", str(error) or repr(error))
+            return Check(f"Kafka, as the {role}", "failed", str(error) or repr(error))
+
+    return await asyncio.gather(*map(check, ROLES))

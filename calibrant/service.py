@@ -76,7 +76,7 @@ async def _run_role(config: Config, path: Path, role: Role) -> None:
         from calibrant_stream.monitor.role import MonitorRole
 
         monitor = MonitorRole(context)
-        context.endpoints.routes["/"] = Dashboard(monitor).page
+        context.endpoints.routes["/"] = Dashboard(monitor, path).page
         work, port = monitor.run, config.monitor.port
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, context.stop.set)

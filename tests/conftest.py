@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 import calibrant
 from calibrant.cli import main
 from calibrant_stream.local.broker import local_broker
-from tests import tiny
+from tests.support import tiny
 
 
 @pytest.fixture(scope="session")

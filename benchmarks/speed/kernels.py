@@ -11,7 +11,7 @@ from benchmarks.output import show
 from benchmarks.speed.targets import at_least
 from calibrant_kernels.cord import cord
 from calibrant_kernels.maps import lookup
-from tests import twins
+from tests.support import twins
 
 ROWS, CLASSES = 256, 20
 

@@ -11,7 +11,7 @@ from benchmarks.output import show
 from benchmarks.speed.inputs import TEXTS
 from benchmarks.speed.targets import at_most
 from benchmarks.streaming import records_of
-from tests.tiny import save
+from tests.support.tiny import save
 
 
 def scale(bundles):

@@ -16,7 +16,7 @@ from benchmarks.streaming import Reader, default_rig, kafka_to_kafka, latencies,
 from calibrant_models.file_scoring import score_file
 from calibrant_models.tables.source import TableSource
 from calibrant_stream.local.broker import local_broker
-from tests.tiny import save
+from tests.support.tiny import save
 
 ROUNDS, ROUND_TEXTS = 2, 2500  # after one more round, which only warms up
 PIPELINE_EVERY = 4  # it is slow, and takes texts one by one, so a sample of each round gives its rate

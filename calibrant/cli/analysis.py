@@ -139,9 +139,9 @@ def drift(
     Example: calibrant drift bundle recent.csv --out alerts.jsonl
     """
     import orjson
-    from calibrant_models.drift import replay
 
     from calibrant.reports import terminal
+    from calibrant_models.drift import replay
     from calibrant_models.drift.settings import MonitorSettings
     from calibrant_models.files import refuse_overwriting, write_atomically
     from calibrant_models.scoring import load_model

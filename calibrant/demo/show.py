@@ -17,7 +17,7 @@ from calibrant.service import role_command
 from calibrant_models.bundle import load_bundle
 from calibrant_models.columns import CALIBRATED
 from calibrant_models.drift.overview import overview
-from calibrant_models.drift.store import State
+from calibrant_models.drift.store import Store
 from calibrant_models.errors import UserError
 from calibrant_models.schema import Schema
 from calibrant_models.tables.labelled import label_columns
@@ -80,19 +80,22 @@ def _show_samples(schema: Schema, seen: Seen, narratives: list[Keyed]) -> None:
 
 
 def _show_results(config: Config, seen: Seen, sent: Counter[str]) -> None:
-    with closing(State(config.monitor.state, read_only=True)) as state:
-        tracks = overview(state, config.monitor.window).tracks
+    with closing(Store(config.monitor.state, read_only=True)) as state:
+        variables = overview(state, config.monitor).variables
     rows = [
         [
             t.variable,
-            "ALERT" if t.alerting else "",
+            variable.health,
             f"{t.figures.window:,}",
             f"{t.figures.ece:.4f}",
             figure(t.figures.ece_noise_floor),
         ]
-        for t in tracks
+        for variable in variables
+        if (t := variable.measured)
     ]
-    terminal.show_table(["variable", "", "labels", "ECE", "noise floor"], rows, "The monitor's latest window", words=2)
+    terminal.show_table(
+        ["variable", "state", "labels", "ECE", "noise floor"], rows, "The monitor's latest window", words=2
+    )
     stored = Counter(pq.read_table(config.sink.path, columns=["id"])["id"].to_pylist())
     if not sent == seen.ids == stored:
         raise SystemExit(

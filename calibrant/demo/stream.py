@@ -11,11 +11,12 @@ import orjson
 import pyarrow.parquet as pq
 
 from calibrant.reports import terminal
-from calibrant_models.drift.store import State
+from calibrant_models.drift.store import Store
 from calibrant_models.errors import UserError
 from calibrant_stream.codecs.tables import Keyed
 from calibrant_stream.config import Config
 from calibrant_stream.kafka.clients import new_consumer, running
+from calibrant_stream.kafka.cluster import Cluster
 from calibrant_stream.kafka.topics import NEEDS, prepare_topics
 from calibrant_stream.publish import publish
 from calibrant_stream.runtime.processes import Roles
@@ -43,7 +44,8 @@ class Seen:
 async def stream(config: Config, roles: Roles, narratives: list[Keyed], labels: list[Keyed]) -> Seen:
     """Returns when every report is in Parquet, the monitor has had every label, and its alerts are out."""
     kafka, seen = config.kafka, Seen()
-    await prepare_topics(kafka, {**NEEDS["scorer"], **NEEDS["monitor"]})
+    with closing(Cluster(kafka)) as cluster:
+        await prepare_topics(cluster, {**NEEDS["scorer"], **NEEDS["monitor"]})
 
     async def label_late() -> None:
         for start in range(0, len(labels), LABELS_A_STEP):
@@ -69,11 +71,12 @@ async def _watch(config: Config, roles: Roles, seen: Seen, total: int) -> None:
         while not (dead := roles.dead()) and time.monotonic() - moved < STALLED_AFTER_S:
             for partition, records in (await consumer.getmany(timeout_ms=200)).items():
                 moved = time.monotonic()
-                for value in (orjson.loads(record.value) for record in records):
+                for value in (orjson.loads(record.value or b"") for record in records):
                     if partition.topic == kafka.topic("calibrated"):
                         seen.ids[value["id"]] += 1
                         seen.records += 1
-                        seen.samples += [value] * (len(seen.samples) < SAMPLES and value["status"] == "ok")
+                        if len(seen.samples) < SAMPLES and value["status"] == "ok":
+                            seen.samples.append(value)
                     elif value["id"] not in seen.alerts:
                         seen.alerts.add(value["id"])
                         terminal.say(f"  ALERT {value['state']}, after {value['labels']:,} labels: {value['message']}")
@@ -90,9 +93,9 @@ def _has_finished(config: Config, seen: Seen, reports: int, labels: int) -> bool
     if min(seen.records, sum(pq.read_metadata(f).num_rows for f in config.sink.path.glob("*/*.parquet"))) < reports:
         return False
     try:
-        state = State(config.monitor.state, read_only=True)
+        state = Store(config.monitor.state, read_only=True)
     except UserError:  # the monitor has not made it yet
         return False
     with closing(state), state.transaction():
         taken = state.count("records") >= reports and state.count("label_records") >= labels
-        return taken and len(seen.alerts) >= state.one("SELECT count(*) FROM alerts")
+        return taken and len(seen.alerts) >= len(state.alerts())

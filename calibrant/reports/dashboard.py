@@ -1,31 +1,103 @@
 """The monitor's read-only page."""
 
 import asyncio
+import base64
+import hashlib
 import time
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Literal
 
 from aiohttp import web
+from markupsafe import Markup
 
-from calibrant_models.drift.overview import Overview
-from calibrant_stream.monitor.role import Flow, MonitorRole
+from calibrant.reports.numbers import moment
+from calibrant_models.errors import UserError
+from calibrant_stream.config import Role, read_config
+from calibrant_stream.monitor.role import MonitorRole
+from calibrant_stream.monitor.roles import RoleState
 
-FRESH_FOR_S = 5
+PLOTS_FRESH_FOR_S = 30  # they take seconds to draw
+BEHIND_AFTER_S = 30
+IDLE_AFTER_S = 10
+SCRIPT = files("calibrant.reports").joinpath("templates/refresh.js").read_text("utf-8")
+SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+
+
+@dataclass(frozen=True)
+class Condition:
+    words: str
+    tone: Literal["good", "warn", "bad"]
 
 
 class Dashboard:
-    """Drawn off the event loop, one at a time, and shared by everyone who asks meanwhile."""
+    """Drawn off the event loop, one at a time."""
 
-    def __init__(self, monitor: MonitorRole) -> None:
-        self._monitor, self._lock, self._html, self._drawn = monitor, asyncio.Lock(), "", 0.0
+    def __init__(self, monitor: MonitorRole, config_path: Path) -> None:
+        self._config_path = config_path
+        self._monitor, self._config, self._lock = monitor, monitor.context.config, asyncio.Lock()
+        self._plots, self._plots_of, self._drawn = Markup(), ("", 0, 0), 0.0
 
     async def page(self, request: web.Request) -> web.Response:
         async with self._lock:
-            if time.monotonic() - self._drawn > FRESH_FOR_S:
-                self._html = await asyncio.to_thread(_draw, self._monitor.overview, list(self._monitor.flow))
-                self._drawn = time.monotonic()
-        return web.Response(text=self._html, content_type="text/html")
+            return web.Response(text=await asyncio.to_thread(self._draw), content_type="text/html")
 
+    def _draw(self) -> str:
+        from calibrant.reports.pages import PAGES  # matplotlib is slow to load, and nobody may ever look
 
-def _draw(overview: Overview, flow: list[Flow]) -> str:
-    from calibrant.reports.pages import PAGES  # matplotlib is slow to load, and nobody may ever look
+        monitor, overview = self._monitor, self._monitor.overview
+        subject = (overview.bundle or "", len(overview.measured), len(overview.open))
+        if subject != self._plots_of or time.monotonic() - self._drawn > PLOTS_FRESH_FOR_S:
+            plots = PAGES.get_template("dashboard_plots.html").render(o=overview, flow=list(monitor.flow))
+            self._plots, self._plots_of, self._drawn = Markup(plots), subject, time.monotonic()
+        roles = {role: (state, self._condition(role, state)) for role, state in monitor.roles.items()}
+        return PAGES.get_template("dashboard.html").render(
+            o=monitor.overview,
+            headline=self._headline({role: condition for role, (_, condition) in roles.items()}),
+            roles=roles,
+            monitor=monitor,
+            config=self._config,
+            bundle_path=self._bundle_path(),
+            drawn=self._plots,
+            script=Markup(SCRIPT),
+            script_hash=SCRIPT_HASH,
+        )
 
-    return PAGES.get_template("dashboard.html").render(o=overview, flow=flow)
+    def _bundle_path(self) -> Path:
+        """A swap may have changed it since the monitor started."""
+        try:
+            return read_config(self._config_path).bundle
+        except UserError:
+            return self._config.bundle
+
+    def _condition(self, role: Role, state: RoleState) -> Condition:
+        endpoints = self._monitor.context.endpoints
+        if endpoints.trouble:
+            return Condition("waiting for its file", "bad") if role == "monitor" else Condition("unknown", "warn")
+        if not endpoints.connected or not state.lag:
+            return Condition(f"unknown. {state.unknown_because}" if state.unknown_because else "unknown", "warn")
+        if state.lag.hanging:
+            return Condition(f"held up. {state.lag.hanging[0].describe()}", "bad")
+        if state.stopped_since:
+            return Condition(
+                f"stopped since {moment(state.stopped_since)}{'' if state.seen_running else ' or earlier'}", "bad"
+            )
+        if state.lag.waiting_s > BEHIND_AFTER_S + (self._config.sink.roll_s if role == "sink" else 0):
+            return Condition(f"behind by {state.lag.offsets:,}, some waiting for {state.lag.waiting_s:,.0f} s", "warn")
+        return Condition("running", "good")
+
+    def _headline(self, conditions: dict[Role, Condition]) -> Condition:
+        monitor, endpoints = self._monitor, self._monitor.context.endpoints
+        if endpoints.trouble:
+            return Condition(endpoints.trouble, "bad")
+        if not endpoints.connected:
+            return Condition(f"Kafka unreachable since {moment(endpoints.last_connected)}", "bad")
+        for tone in ("bad", "warn"):
+            for role, condition in conditions.items():
+                if condition.tone == tone:
+                    subject = f"The {role}'s state" if condition.words.startswith("unknown") else f"The {role}"
+                    return Condition(f"{subject} is {condition.words}", condition.tone)
+        lag = monitor.roles["scorer"].lag
+        flowing = any(point.records_per_s for point in list(monitor.flow) if time.time() - point.time < IDLE_AFTER_S)
+        return Condition("Scoring" if flowing or (lag and lag.offsets) else "Idle: no report is waiting", "good")

@@ -1,5 +1,7 @@
 """How figures are written. A dash stands for one that does not exist."""
 
+from datetime import UTC, datetime
+
 
 def figure(value: float | None) -> str:
     return "–" if value is None else f"{value:.3f}"
@@ -7,6 +9,10 @@ def figure(value: float | None) -> str:
 
 def percent(value: float | None) -> str:
     return "–" if value is None else f"{value:.1%}"
+
+
+def moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def count(value: float) -> str:

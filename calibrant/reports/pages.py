@@ -1,4 +1,6 @@
-"""Self-contained HTML pages. Every value is escaped, and a page may load and run nothing."""
+"""Self-contained HTML pages. Every value is escaped, and a page may load nothing from elsewhere."""
+
+import shlex
 
 import jinja2
 
@@ -12,7 +14,13 @@ PAGES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-PAGES.filters |= {"figure": numbers.figure, "percent": numbers.percent, "number": numbers.count}
+PAGES.filters |= {
+    "figure": numbers.figure,
+    "percent": numbers.percent,
+    "number": numbers.count,
+    "moment": numbers.moment,
+}
+PAGES.filters["shell"] = lambda path: shlex.quote(str(path.absolute()))
 PAGES.globals["plots"] = plots
 
 

@@ -3,7 +3,6 @@
 import io
 import warnings
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 import matplotlib
@@ -68,20 +67,25 @@ def decision_curve(cuts: Cuts) -> Markup:
 
 @styled
 def over_time(
-    times: Sequence[float], values: Sequence[float], label: str, floor: Sequence[float] | None = None
+    times: Sequence[float],
+    values: Sequence[float],
+    label: str,
+    floor: Sequence[float] | None = None,
+    marks: Sequence[float] = (),
 ) -> Markup:
-    """`times` are in seconds since 1970."""
+    """`times` and `marks` are in seconds since 1970."""
     figure = Figure((3.3, 3.3) if floor else (5, 2))
     axes: Axes = figure.add_axes((0.19, 0.125, 0.77, 0.845) if floor else (0.14, 0.24, 0.83, 0.7))
-    days = dates.date2num([datetime.fromtimestamp(time, UTC) for time in times])  # type: ignore[no-untyped-call]
+    days, marked = np.divide(times, 86_400), [mark / 86_400 for mark in marks if mark > times[0]]
     axes.plot(days, values, ".-", color=BLUE, markersize=3, linewidth=1.2, label=label)
     if floor:
         axes.plot(days, floor, ".--", color=GREY, markersize=2, linewidth=1, label="noise floor")
         axes.legend()
-    margin = max((days[-1] - days[0]) / 30, 10 / 86_400)
-    axes.set(
-        xlim=(days[0] - margin, days[-1] + margin), ylim=(0, 1.15 * max([*values, *(floor or ())]) or 1), ylabel=label
-    )
+    for day in marked:
+        axes.axvline(day, color=ORANGE, linewidth=1)
+    last, top = max([days[-1], *marked]), np.nanmax([0, *values, *(floor or ())])
+    margin = max((last - days[0]) / 30, 10 / 86_400)
+    axes.set(xlim=(days[0] - margin, last + margin), ylim=(0, 1.15 * top or 1), ylabel=label)
     locator = dates.AutoDateLocator(minticks=2, maxticks=5)  # type: ignore[no-untyped-call]
     axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
     return svg(figure)

@@ -1,7 +1,7 @@
 """The service's configuration: a TOML file, overridden by CALIBRANT_SECTION__KEY variables."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -14,9 +14,9 @@ from calibrant_models.settings import Section, read_settings
 from calibrant_models.tables.source import DateOrder
 
 Role = Literal["scorer", "sink", "monitor"]
-TopicKind = Literal["narratives", "calibrated", "labels", "alerts", "dead_letters", "bundles"]
-ROLES: tuple[Role, ...] = ("scorer", "sink", "monitor")
-TOPIC_KINDS: tuple[TopicKind, ...] = ("narratives", "calibrated", "labels", "alerts", "dead_letters", "bundles")
+TopicKind = Literal["narratives", "calibrated", "labels", "alerts", "dead_letters", "bundles", "progress"]
+ROLES: tuple[Role, ...] = get_args(Role)
+TOPIC_KINDS: tuple[TopicKind, ...] = get_args(TopicKind)
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")]
 Port = Annotated[int, Field(ge=0, le=65535)]
 

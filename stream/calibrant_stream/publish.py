@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 
 from calibrant_models.bundle import load_bundle
 from calibrant_models.errors import UserError
@@ -12,6 +13,7 @@ from calibrant_models.tables.source import TableSource
 from calibrant_stream.codecs.tables import Keyed, label_records, narrative_records
 from calibrant_stream.config import Config, Kafka, TopicKind
 from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, new_producer, running
+from calibrant_stream.kafka.cluster import Cluster
 from calibrant_stream.kafka.topics import prepare_topics
 
 CONFIRM_EVERY = 2048  # records
@@ -37,7 +39,8 @@ async def publish(kafka: Kafka, kind: TopicKind, records: Iterable[Keyed], rate:
     """Returns once the broker has confirmed every record. `rate` is in records a second."""
     sent = confirmed = 0
     try:
-        topic = (await prepare_topics(kafka, {kind: "Write"}))[kind]
+        with closing(Cluster(kafka)) as cluster:
+            topic = (await prepare_topics(cluster, {kind: "Write"}))[kind]
         async with running(new_producer(kafka, linger_ms=5)) as producer:
             began, deliveries = time.monotonic(), []
             for key, value in records:

@@ -11,7 +11,7 @@ from calibrant import metrics
 from calibrant.cli import app
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
-from tests.tiny import save
+from tests.support.tiny import save
 
 REPORTS = synthetic_reports(1000, 50)
 

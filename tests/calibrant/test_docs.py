@@ -13,7 +13,7 @@ from calibrant_models.calibration import estimator, metrics
 from calibrant_models.policy import read_policy
 from calibrant_models.schema import Schema
 from calibrant_stream.config import Config
-from tests.rig import Rig, narrative, reports
+from tests.support.rig import Rig, narrative, reports
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("README*.md"), *(ROOT / "docs").glob("*.md")]

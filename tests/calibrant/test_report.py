@@ -3,7 +3,7 @@ import pyarrow as pa
 
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.schema import Schema, Variable
-from tests import tiny
+from tests.support import tiny
 
 HOSTILE = "<script>alert(1)</script>[/b]$x^$"
 CLASSES = (HOSTILE, *(f"はさまれ、巻き込まれ（その{n}）" for n in range(20)))

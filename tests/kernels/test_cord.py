@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from calibrant_kernels.cord import cord, fit_eta
-from tests import twins
+from tests.support import twins
 
 EXAMPLES = [
     ([2, 1, 0], [0.6, 0.3, 0.1], [0.578877, 0.315842, 0.105281]),

@@ -7,7 +7,7 @@ from calibrant_kernels.decisions import draw, least_cost
 from calibrant_kernels.detectors import RIVAL_SHIFTS, RIVAL_SLOPES, first_alarm, log_evidence
 from calibrant_kernels.likelihood import partial_log_loss
 from calibrant_kernels.maps import affine_probabilities, class_log_odds, lookup
-from tests import twins
+from tests.support import twins
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from calibrant_models.aggregation.aggregate import aggregate
 from calibrant_models.errors import UserError
 from calibrant_models.file_scoring import score_file
 from calibrant_models.tables.source import TableSource
-from tests.tiny import save, write_bundle
+from tests.support.tiny import save, write_bundle
 
 REPORTS = synthetic_reports(3000, 6, winter=True)
 

@@ -20,7 +20,7 @@ from calibrant_models.review.sheet import Request, review_sheet
 from calibrant_models.schema import Columns, Schema
 from calibrant_models.tables.reader import CHUNK_ROWS
 from calibrant_models.tables.source import TableSource
-from tests import tiny
+from tests.support import tiny
 
 REPORTS = synthetic_reports(400, 12)
 OPENING = "V1 was heading north on the interstate. "

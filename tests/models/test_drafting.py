@@ -8,8 +8,8 @@ from calibrant_models.drafting.draft import draft_schema
 from calibrant_models.errors import UserError
 from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
 from calibrant_models.tables.source import TableSource
-from tests.tiny import save
-from tests.wordings import NON_NARRATIVES
+from tests.support.tiny import save
+from tests.support.wordings import NON_NARRATIVES
 
 TEXTS = synthetic_reports(100, 3)["text"].to_pylist()
 

@@ -13,7 +13,7 @@ from calibrant_models.review.wants import Want
 from calibrant_models.schema import Schema, Text
 from calibrant_models.tables.source import TableSource
 from calibrant_models.training.train import Options, train
-from tests.tiny import save
+from tests.support.tiny import save
 
 POOL = synthetic_reports(3000, 21)
 TRUTH = {row["id"]: row for row in POOL.to_pylist()}

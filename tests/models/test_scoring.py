@@ -17,7 +17,7 @@ from calibrant_models.file_scoring import score_file
 from calibrant_models.scoring import Model
 from calibrant_models.tables.reader import CHUNK_ROWS
 from calibrant_models.tables.source import TableSource
-from tests.tiny import save
+from tests.support.tiny import save
 
 CLASSES = SCHEMA.variables["collision"].classes
 

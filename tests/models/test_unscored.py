@@ -15,8 +15,8 @@ from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.encoders.cleaning import clean
 from calibrant_models.schema import DEFAULT_ENCODER
 from calibrant_models.status import Status
-from tests.tiny import save
-from tests.wordings import NON_NARRATIVES
+from tests.support.tiny import save
+from tests.support.wordings import NON_NARRATIVES
 
 REPORTS = synthetic_reports(50, 8)
 REDACTED = "[REDACTED, MAY CONTAIN CONFIDENTIAL BUSINESS INFORMATION]"

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 import calibrant
 from calibrant_models.aggregation.aggregate import aggregate
 from calibrant_models.bundle import load_bundle
-from calibrant_models.drift.store import State
+from calibrant_models.drift.store import Store
 from calibrant_models.drift.windows import window, window_figures
 from calibrant_models.encoders.backend import embed
 from calibrant_models.file_scoring import score_file
@@ -22,10 +22,10 @@ from calibrant_models.tables.labelled import read_labelled
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_models.training.train import Options, train
-from tests.certainty import most_errors, near_certain
-from tests.half import HalfOnCpu
-from tests.tiny import save
-from tests.wordings import NON_NARRATIVES
+from tests.support.certainty import most_errors, near_certain
+from tests.support.half import HalfOnCpu
+from tests.support.tiny import save
+from tests.support.wordings import NON_NARRATIVES
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -110,7 +110,7 @@ def test_the_demo_streams_each_report_once_with_the_scores_of_a_file(ciss, score
     )
     assert errors.mean() <= 0.002 and np.quantile(errors, 0.999) <= 0.02
     state, rows = (
-        State(tmp_path / "demo" / "monitor.db", read_only=True),
+        Store(tmp_path / "demo" / "monitor.db", read_only=True),
         {row["id"]: row for row in streamed.to_pylist()},
     )
     for name in ("curve", "alcohol"):

@@ -4,7 +4,7 @@ import pytest
 from sklearn.isotonic import IsotonicRegression
 
 from calibrant import Calibrator, metrics
-from tests.certainty import most_errors, near_certain
+from tests.support.certainty import most_errors, near_certain
 
 
 def columns(path):

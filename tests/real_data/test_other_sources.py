@@ -3,7 +3,7 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from tests.tiny import save
+from tests.support.tiny import save
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests import tiny
-from tests.rig import Rig
+from tests.support import tiny
+from tests.support.rig import Rig
 
 
 @pytest.fixture

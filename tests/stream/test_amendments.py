@@ -15,7 +15,7 @@ from calibrant_models.tables.source import TableSource
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.codecs.tables import narrative_records
 from calibrant_stream.config import Scorer
-from tests import tiny
+from tests.support import tiny
 
 OPENING = "V1 was heading north on the interstate. "
 ROLLED, UPRIGHT = OPENING + "It ran into a ditch. It rolled over.", OPENING + "It ran into the back of V2."

@@ -9,7 +9,7 @@ import pytest
 
 from calibrant_models.errors import UserError
 from calibrant_stream.local.broker import local_broker
-from tests.rig import Rig, gone, wait_for
+from tests.support.rig import Rig, gone, wait_for
 
 
 def test_the_broker_listens_on_loopback_and_stops_with_its_parent(tmp_path):

@@ -3,42 +3,29 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import confluent_kafka
-import numpy as np
+import psutil
 import pytest
 
 from calibrant import metrics
-from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models.drift.windows import window, window_figures
-from calibrant_models.schema import Variable
-from tests import tiny
-from tests.rig import labels, narrative, reports
-
-HOSTILE = "<img src=x onerror=alert(1)>転倒"
+from tests.support.rig import labels, narrative, reports
 
 
 @pytest.fixture
 def webhook():
-    """It refuses its first two calls."""
-    calls = []
+    """Its address, its calls, and the statuses with which it answers the first of them."""
+    calls, statuses = [], []
 
     class Hook(BaseHTTPRequestHandler):
         def do_POST(self):
             calls.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200 if len(calls) > 2 else 503)
+            self.send_response(statuses.pop(0) if statuses else 200)
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Hook) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/secret-token", calls
+        yield f"http://127.0.0.1:{server.server_port}/secret-token", calls, statuses
         server.shutdown()
-
-
-def play(rig, sent):
-    before = rig.count("records")
-    rig.send("narratives", map(narrative, sent))
-    rig.wait(lambda: rig.count("records") == before + len(sent))
-    rig.send("labels", map(labels, sent))
-    rig.wait(lambda: rig.count("label_records") == before + len(sent))
 
 
 def figures(rig, variable):
@@ -47,11 +34,12 @@ def figures(rig, variable):
 
 
 def test_from_healthy_through_drift_alert_recalibration_and_swap_to_cleared(rig, cli, webhook):
-    url, calls = webhook
+    url, calls, statuses = webhook
+    statuses += [503, 503]
     rig.configure(monitor={"webhook": url})
     rig.start_all()
     healthy, drifted, later = reports(1500, 11), reports(2000, 12, winter=True), reports(1500, 13, winter=True)
-    play(rig, healthy)
+    rig.play(healthy)
     stored = {
         row["id"]: row["icy_road_calibrated_prob"]
         for row in rig.wait(lambda: rig.rows() == 1500 and rig.parquet()).to_pylist()
@@ -60,7 +48,7 @@ def test_from_healthy_through_drift_alert_recalibration_and_swap_to_cleared(rig,
     assert figures(rig, "icy_road").ece == pytest.approx(metrics.ece(p, y), abs=1e-12)
     assert rig.read("alerts") == []
 
-    play(rig, drifted)
+    rig.play(drifted)
     [raised] = rig.wait(lambda: rig.values("alerts"))
     assert (raised["variable"], raised["kind"], raised["state"]) == ("icy_road", "calibration", "raised")
     assert 1500 < raised["labels"] < 1700 and figures(rig, "icy_road").ece > 0.15
@@ -68,7 +56,7 @@ def test_from_healthy_through_drift_alert_recalibration_and_swap_to_cleared(rig,
     assert "since alert" in cli("recalibrate", rig.config.bundle, rig.config.monitor.state, "--out", "repaired").err
     rig.configure(bundle="repaired")
     rig.wait(lambda: "Now serving" in rig.log())
-    play(rig, later)
+    rig.play(later)
     _, cleared = rig.wait(lambda: (alerts := rig.values("alerts"))[1:] and alerts)
     assert (cleared["state"], cleared["episode"], cleared["bundle"]) == ("cleared", raised["id"], raised["bundle"])
     assert figures(rig, "icy_road").ece < 2 * figures(rig, "icy_road").ece_noise_floor
@@ -105,7 +93,7 @@ def test_aborted_bad_and_early_records_are_kept_apart(rig):
         ("scores", "dead_letters")
     ]
     monitor = rig.running("monitor")[0]
-    rig.wait(lambda: 'calibrant_monitor_count{what="unmatched"} 1.0' in rig.get(monitor, "/metrics")[1])
+    rig.wait(lambda: 'calibrant_monitor_tally{what="unmatched"} 1.0' in rig.get(monitor, "/metrics")[1])
     second = rig.start("monitor")
     assert second.wait(60) == 2 and "Another monitor" in rig.log(second)
 
@@ -131,24 +119,50 @@ _Thread._fetch_records = lossy
     rig.assert_exactly_once(sent)
 
 
-def test_the_dashboard_shows_names_as_text_and_fetches_nothing(rig, encoder, page):
-    schema = SCHEMA.model_copy(update={"variables": {HOSTILE: Variable(kind="binary", column="icy_road")}})
-    schema = type(schema).model_validate(schema.model_dump())
-    rig.configure(
-        bundle=str(tiny.write_bundle(rig.folder / "bundle", encoder, schema=schema, table=synthetic_reports(800, 1)))
-    )
+def test_an_alert_that_the_webhook_refuses_holds_up_no_other(rig, webhook):
+    url, calls, statuses = webhook
+    statuses.append(400)
+    rig.configure(monitor={"webhook": url, "score_window": 50})
     rig.start_all()
-    sent = reports(400, winter=True)
-    rig.send("narratives", map(narrative, sent))
-    rig.send("labels", ({"id": report["id"], HOSTILE: report["icy_road"]} for report in sent))
-    monitor = rig.running("monitor")[0]
-    rig.wait(lambda: 'figure="window",variable="' + HOSTILE + '"} 400.0' in rig.get(monitor, "/metrics")[1])
-    page.goto(rig.url(monitor))
-    assert HOSTILE in page.inner_text("#alerts") and HOSTILE in page.inner_text("#windows")
-    assert page.inner_text("#reports") == "400" and f"{figures(rig, HOSTILE).ece:.3f}" in page.inner_text("#windows")
-    assert (
-        np.all([svg.bounding_box()["width"] > 200 for svg in page.locator("svg").all()])
-        and page.locator("svg").count() == 4
-    )
-    assert (page.locator("img").count(), page.dialogs, page.fetched) == (0, [], [rig.url(monitor) + "/"])
-    assert rig.get(monitor, "/", Host="elsewhere.example")[0] == 403 and rig.get(monitor, "/healthz")[0] == 200
+    rig.send("narratives", [b"junk"] * 20, partition=0)
+    rig.wait(lambda: calls)
+    rig.play(reports(200), labelled=False)
+    rig.wait(lambda: len(calls) == 2)
+    assert calls == rig.values("alerts") and [call["state"] for call in calls] == ["raised", "cleared"]
+    assert rig.metric(rig.running("monitor")[0], 'monitor_alert_failures_total{target="webhook"}') == 1
+
+
+def test_the_monitor_waits_for_a_full_disk_while_scoring_goes_on(rig):
+    rig.start_all()
+    sent, monitor = reports(2000), rig.running("monitor")[0]
+    rig.play(sent[:100])
+    psutil.Process(monitor.pid).rlimit(psutil.RLIMIT_FSIZE, (100_000, psutil.RLIM_INFINITY))
+    rig.send("narratives", map(narrative, sent[100:]))
+    rig.send("labels", map(labels, sent[100:]))
+    rig.wait(lambda: f"cannot write {rig.config.monitor.state}" in rig.get(monitor, "/readyz")[1])
+    rig.wait(lambda: rig.rows() == 2000)
+    psutil.Process(monitor.pid).rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
+    rig.ready(monitor)
+    rig.assert_exactly_once(sent)
+    assert "Traceback" not in rig.log()
+
+
+def test_a_deleted_or_damaged_file_is_named_with_its_remedy(rig):
+    rig.start_all()
+    sent, path = reports(600), rig.config.monitor.state
+    rig.play(sent[:300])
+    path.unlink()
+    rig.wait(lambda: f"{path} was deleted while in use" in rig.log())
+    assert rig.count("label_records") == 300
+    rig.play(sent[300:])
+    rig.stop(rig.running("monitor")[0])
+
+    with path.open("r+b") as file:  # past its header, so that it still opens
+        file.seek(path.stat().st_size // 2)
+        file.write(b"\xff" * 20_000)
+    monitor = rig.start("monitor")
+    rig.wait(lambda: f"{path} is damaged" in rig.get(monitor, "/readyz")[1])
+    path.rename(path.with_name("damaged"))
+    rig.wait(lambda: f"{path} is new, though a monitor has run before" in rig.log(monitor))
+    rig.assert_exactly_once(sent)
+    assert "Traceback" not in rig.log()

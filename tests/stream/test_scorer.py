@@ -1,20 +1,12 @@
-import asyncio
 import json
 import random
 import shutil
 
 import confluent_kafka
 import pytest
-from aiokafka import TopicPartition
-from aiokafka.errors import IllegalGenerationError, KafkaError
 
-from calibrant_stream.codecs.records import MOST_RECORD_BYTES, Outgoing
-from calibrant_stream.kafka.clients import fence, new_consumer, new_producer, running
-from calibrant_stream.kafka.offsets import commit_as_member, committed_offset
-from calibrant_stream.kafka.topics import NEEDS, prepare_topics
-from calibrant_stream.scorer.batches import Result
-from calibrant_stream.scorer.transaction import commit
-from tests.rig import SESSION_S, narrative, reports
+from calibrant_stream.codecs.records import MOST_RECORD_BYTES
+from tests.support.rig import SESSION_S, narrative, reports
 
 GOOD = {"id": "good", "text": "It rolled over."}
 
@@ -143,119 +135,6 @@ def test_a_broken_or_reshaping_change_is_refused_and_a_sound_one_taken(rig, othe
     assert first["bundle"] == second["bundle"] == model.bundle.id and first["policy"] != second["policy"]
 
 
-def test_an_offset_is_read_only_once_its_transaction_has_settled(rig, monkeypatch):
-    kafka = rig.config.kafka
-    source = TopicPartition(kafka.topic("narratives"), 0)
-
-    async def scenario():
-        await prepare_topics(kafka, NEEDS["scorer"])
-        async with running(new_consumer(kafka, "scorer")) as consumer, running(new_producer(kafka, "a")) as producer:
-            assert await committed_offset(consumer, source) is None
-            async with producer.transaction():
-                await producer.send_offsets_to_transaction({source: 7}, kafka.group("scorer"))
-                assert await committed_offset(consumer, source, stable=False) is None
-                with monkeypatch.context() as patch, pytest.raises(TimeoutError, match=f"{source.topic}, partition 0"):
-                    patch.setattr("calibrant_stream.kafka.offsets.SETTLE_WITHIN_S", 2)
-                    await committed_offset(consumer, source)
-                reading = asyncio.create_task(committed_offset(consumer, source))
-                await asyncio.sleep(0.5)
-            return await reading
-
-    assert asyncio.run(scenario()) == 7
-
-
-@pytest.mark.parametrize(
-    "step",
-    ["begin_transaction", "send_batch", "send_offsets_to_transaction", "commit_transaction", "too large", "fenced"],
-)
-def test_a_commit_that_fails_at_any_step_leaves_nothing_behind(rig, step):
-    kafka = rig.config.kafka
-    offsets = {TopicPartition(kafka.topic("narratives"), 0): 3, TopicPartition(kafka.topic("narratives"), 1): 4}
-    result = Result(offsets, [Outgoing(b"a", b"{}", [])], [Outgoing(None, b"", [])])
-
-    async def fail(*_, **__):
-        await asyncio.sleep(0.2)  # time for what was sent before to reach the broker
-        raise KafkaError("planted")
-
-    async def scenario():
-        topics, failing = await prepare_topics(kafka, NEEDS["scorer"]), result
-        async with running(new_producer(kafka, kafka.transactional_id(0))) as producer:
-            if step == "too large":
-                failing = Result(
-                    offsets, result.calibrated, [Outgoing(None, random.Random(0).randbytes(2_000_000), [])]
-                )
-            elif step == "fenced":
-                await fence(kafka, kafka.transactional_id(0))
-            else:
-                setattr(producer, step, fail)
-            with pytest.raises(KafkaError):
-                await commit(producer, topics, kafka.group("scorer"), failing)
-            with pytest.raises(KafkaError):  # which makes a scorer start over, where another error would end it
-                await commit(producer, topics, kafka.group("scorer"), result)
-        async with running(new_producer(kafka, kafka.transactional_id(0))) as producer:
-            assert (rig.read("calibrated"), rig.committed("scorer", "narratives")) == ([], 0)
-            await commit(producer, topics, kafka.group("scorer"), result)
-
-    asyncio.run(scenario())
-    rig.wait(lambda: rig.committed("scorer", "narratives") == 7)
-    assert [rig.wait(lambda k=kind: len(rig.read(k))) for kind in ("calibrated", "dead_letters")] == [1, 1]
-
-
-def test_a_scorer_of_a_past_generation_commits_nothing_though_its_transactional_id_is_still_its_own(rig):
-    kafka = rig.config.kafka
-    source = TopicPartition(kafka.topic("narratives"), 1)
-
-    async def join(consumer):
-        consumer.subscribe([source.topic])
-        while not consumer.assignment():
-            await asyncio.sleep(0.05)
-
-    async def scenario():
-        topics = await prepare_topics(kafka, NEEDS["scorer"])
-        async with (
-            running(new_consumer(kafka, "scorer")) as old,
-            running(new_producer(kafka, kafka.transactional_id(0))) as producer,
-        ):
-            with pytest.raises(KafkaError):
-                commit_as_member(producer, old)  # it is no member yet
-            await join(old)
-            commit_as_member(producer, old)
-            await commit(
-                producer, topics, kafka.group("scorer"), Result({source: 1}, [Outgoing(b"in time", b"{}", [])])
-            )
-            async with running(new_consumer(kafka, "scorer")) as new:
-                await join(new)
-                with pytest.raises(KafkaError) as refusal:
-                    await commit(
-                        producer, topics, kafka.group("scorer"), Result({source: 2}, [Outgoing(b"late", b"{}", [])])
-                    )
-                assert isinstance(refusal.value.__cause__, IllegalGenerationError)
-                await fence(kafka, kafka.transactional_id(0))
-                return await committed_offset(new, source)
-
-    assert asyncio.run(scenario()) == 1
-    assert [message.key() for message in rig.read("calibrated")] == [b"in time"]
-
-
-def test_a_dead_scorers_open_transaction_is_ended_under_any_partitions_id(rig):
-    kafka = rig.config.kafka
-
-    async def die_in_a_transaction():
-        await prepare_topics(kafka, NEEDS["scorer"])
-        async with running(new_producer(kafka, kafka.transactional_id(2))) as producer:
-            await producer.begin_transaction()
-            await producer.send_and_wait(kafka.topic("calibrated"), b"{}", partition=0)
-            await producer.send_offsets_to_transaction(
-                {TopicPartition(kafka.topic("narratives"), 2): 1}, kafka.group("scorer")
-            )
-
-    asyncio.run(die_in_a_transaction())
-    rig.send("narratives", [GOOD], partition=2)
-    rig.start("scorer")
-    rig.wait(lambda: rig.committed("scorer", "narratives") == 1, seconds=45)  # before the broker's own time-out
-    assert [value["id"] for value in rig.wait(lambda: rig.values("calibrated"))] == ["good"]
-
-
 @pytest.mark.parametrize(("size", "deadline_ms", "batches"), [(4, 600_000, 2), (512, 0, 1), (512, 50, 1)])
 def test_a_batch_closes_at_its_size_or_its_deadline(rig, size, deadline_ms, batches):
     rig.create_topics()
@@ -264,3 +143,31 @@ def test_a_batch_closes_at_its_size_or_its_deadline(rig, size, deadline_ms, batc
     scorer = rig.start("scorer")
     scored(rig, 8)
     rig.wait(lambda: f"calibrant_scorer_batch_seconds_count {batches}.0" in rig.get(scorer, "/metrics")[1], seconds=10)
+
+
+def test_batches_and_dead_letters_are_fitted_to_their_topics_and_keyed(rig):
+    small = {"max.message.bytes": "10000", "cleanup.policy": "compact"}
+    rig.create_topics(dead_letters=small, calibrated={"max.message.bytes": "16000"})
+    junk = [random.Random(size).randbytes(size) for size in (20_000, 9000, 9001)]
+    rig.send("narratives", [*map(narrative, sent := reports(1000)), *junk], partition=0)
+    rig.start("scorer")
+    assert sorted(value["id"] for value in scored(rig, 1003)) == sorted(report["id"] for report in sent)
+    cut, *whole = letters = rig.read("dead_letters")
+    assert junk[0].startswith(cut.value()) and len(cut.value()) > 2000 and [each.value() for each in whole] == junk[1:]
+    assert len({letter.key() for letter in letters} - {None}) == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "named"),
+    [
+        ("calibrated", {"max.message.bytes": "200"}, "Raise its max.message.bytes"),
+        ("dead_letters", {"max.message.bytes": "100"}, "Raise its max.message.bytes"),
+        ("bundles", {"max.message.bytes": "1000"}, "Raise its max.message.bytes"),
+        ("calibrated", {"message.timestamp.before.max.ms": "0"}, "InvalidTimestamp"),
+    ],
+)
+def test_a_lasting_refusal_stops_the_scorer_with_its_cause(rig, kind, setting, named):
+    rig.create_topics(**{kind: setting})
+    rig.send("narratives", [GOOD, b"junk"], partition=0)
+    assert rig.start("scorer").wait(60) == 2 and rig.committed("scorer", "narratives") == 0
+    assert f"Topic {rig.config.kafka.topic(kind)} refuses" in rig.log() and named in rig.log()

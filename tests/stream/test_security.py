@@ -14,7 +14,7 @@ from calibrant_models.errors import UserError
 from calibrant_stream.config import ROLES, TOPIC_KINDS
 from calibrant_stream.kafka.access import check_access
 from calibrant_stream.local.broker import Broker, free_port
-from tests.rig import Rig, labels, narrative, reports
+from tests.support.rig import Rig, labels, narrative, reports
 
 PASSWORD = "hunter2-secret"
 MECHANISMS = {"scorer": "PLAIN", "sink": "SCRAM-SHA-256", "monitor": "SCRAM-SHA-512"}

@@ -10,8 +10,8 @@ from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.errors import UserError
 from calibrant_stream.config import ROLES, read_config
 from calibrant_stream.local.broker import free_port
-from tests import tiny
-from tests.rig import gone
+from tests.support import tiny
+from tests.support.rig import gone
 
 
 def test_run_serves_what_publish_sends_and_drains_on_sigterm(rig, cli):

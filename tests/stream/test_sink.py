@@ -3,7 +3,7 @@ import pytest
 from confluent_kafka.admin import AdminClient
 
 import calibrant
-from tests.rig import narrative, reports
+from tests.support.rig import narrative, reports
 
 DIES_WHILE_WRITING = """
 import os, signal

@@ -11,7 +11,7 @@ from calibrant_models.schema import Schema, Variable
 from calibrant_models.tables.reports import ReportTable
 from calibrant_models.tables.source import TableSource
 from calibrant_stream.codecs.tables import label_records, narrative_records
-from tests.tiny import save
+from tests.support.tiny import save
 
 CODED = Schema(
     variables={

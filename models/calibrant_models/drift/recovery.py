@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from calibrant_models.bundle import Bundle
-from calibrant_models.drift.store import State
-from calibrant_models.drift.windows import LAST
+from calibrant_models.drift.store import LAST_SEQ, Store
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import Sample
 from calibrant_models.outcomes import UNKNOWN
@@ -31,32 +30,25 @@ def recalibrate_from_state(bundle: Bundle, path: Path, since: str | None, progre
 
 
 def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, list[str], list[str]]:
-    with closing(State(path, read_only=True)) as state, state.transaction():
-        known = [name for (name,) in state.all("SELECT DISTINCT bundle FROM cards")]
-        same_model = [name for name in known if state.card(name).model == bundle.model_id]
+    with closing(Store(path, read_only=True)) as store, store.transaction():
+        same_model = [name for name in store.bundles() if store.card(name).model == bundle.model_id]
         if not same_model:
             raise UserError(
                 f"{path} holds no scores from this bundle's encoder and head. Give the bundle that was serving."
             )
-        starts, notes = _starts(state, path, bundle, since)
+        starts, notes = _starts(store, path, bundle, since)
         found = {
-            name: state.all(
-                "SELECT id, coalesce(l.weight, r.weight), value, correct, logits "
-                "FROM labels l JOIN reports r USING (id) "
-                f"WHERE l.bundle IN ({', '.join('?' * len(same_model))}) AND variable = ? AND seq > ? "
-                "ORDER BY seq DESC LIMIT ?",
-                *(*same_model, name, starts.get(name, LAST), MOST_LABELS),
-            )
+            name: store.labelled_logits(same_model, name, starts.get(name, LAST_SEQ), MOST_LABELS)
             for name in bundle.schema.variables
         }
     # A report's labels may differ in weight, so it gets a row for each weight.
-    blobs = {(id_, weight): logits for rows in found.values() for id_, weight, _, _, logits in rows}
+    blobs = {(row.id, row.weight): row.logits for rows in found.values() for row in rows}
     row_of = {key: row for row, key in enumerate(blobs)}
     labels = np.full((len(blobs), len(found)), UNKNOWN)
     for column, (name, variable) in enumerate(bundle.schema.variables.items()):
-        answers = np.array([variable.outcomes.index(row[2]) for row in found[name]], np.int64)
-        correct = np.array([row[3] != 0 for row in found[name]], bool)
-        labels[[row_of[row[:2]] for row in found[name]], column] = feedback_codes(
+        answers = np.array([variable.outcomes.index(row.value) for row in found[name]], np.int64)
+        correct = np.array([row.correct != 0 for row in found[name]], bool)
+        labels[[row_of[row.id, row.weight] for row in found[name]], column] = feedback_codes(
             answers, correct, binary=variable.binary
         )
     logits = np.frombuffer(b"".join(blobs.values()), np.float32).reshape(-1, bundle.schema.width)
@@ -64,19 +56,18 @@ def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, list
     return sample, list(starts), notes
 
 
-def _starts(state: State, path: Path, bundle: Bundle, since: str | None) -> tuple[dict[str, int], list[str]]:
+def _starts(store: Store, path: Path, bundle: Bundle, since: str | None) -> tuple[dict[str, int], list[str]]:
     """For each variable, the `seq` after which its labels are used; and notes that say so."""
     names = list(bundle.schema.variables)
     if since == "start":
         return dict.fromkeys(names, 0), ["Using every label that the monitor holds."]
     if since is not None:
-        if (seq := state.one("SELECT seq FROM alerts WHERE id = ?", since)) is None:
+        if (alert := store.alert(since)) is None:
             raise UserError(f"{path} has no alert {since!r}. {ASK_SINCE}")
-        return dict.fromkeys(names, seq), [f"Using the labels since alert {since}."]
-    rows = state.all("SELECT variable, id, seq FROM alerts WHERE open AND signal = 'calibration' ORDER BY n")
-    if not (latest := {name: (id_, seq) for name, id_, seq in rows if name in names}):
+        return dict.fromkeys(names, alert.seq), [f"Using the labels since alert {since}."]
+    if not (latest := {name: alert for name in names for alert in store.open_alerts("calibration", name)}):
         raise UserError(f"{path} has no open calibration alert. {ASK_SINCE}")
-    notes = [f"{name} is fitted on its labels since alert {id_}." for name, (id_, _) in latest.items()]
+    notes = [f"{name} is fitted on its labels since alert {alert.id}." for name, alert in latest.items()]
     if quiet := [name for name in names if name not in latest]:
         notes.append(f"No alert is open, so unchanged: {', '.join(quiet)}.")
-    return {name: seq for name, (_, seq) in latest.items()}, notes
+    return {name: alert.seq for name, alert in latest.items()}, notes

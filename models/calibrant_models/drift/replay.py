@@ -8,7 +8,7 @@ from calibrant_kernels.arrays import Ints
 from calibrant_models.drift.labels import Label
 from calibrant_models.drift.monitor import Monitor, Scores
 from calibrant_models.drift.settings import MonitorSettings
-from calibrant_models.drift.store import State
+from calibrant_models.drift.store import Store
 from calibrant_models.progress import Progress, silent
 from calibrant_models.scoring import Model
 from calibrant_models.tables.labelled import read_labelled
@@ -39,8 +39,8 @@ def drift(
 
 def replay(scores: Scores, labels: Ints, settings: MonitorSettings) -> list[bytes]:
     card, ids, weights = scores.card, scores.ids, scores.weights
-    with closing(State(None)) as state, state.transaction():
-        monitor = Monitor(state, settings)
+    with closing(Store(None)) as store, store.transaction():
+        monitor = Monitor(store, settings)
         for start in range(0, len(ids), ROWS_A_STEP):
             rows = np.arange(start, min(start + ROWS_A_STEP, len(ids)))
             columns = {
@@ -55,4 +55,4 @@ def replay(scores: Scores, labels: Ints, settings: MonitorSettings) -> list[byte
                     if code >= 0
                 ]
             )
-        return [content for (content,) in state.all("SELECT json FROM alerts ORDER BY n")]
+        return [alert.json for alert in store.alerts()]

@@ -5,99 +5,93 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
 
-from calibrant_kernels.arrays import Floats
-from calibrant_models.calibration.reliability import Reliability, reliability
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_models.calibration import metrics
+from calibrant_models.calibration.reliability import Reliability, reliability, top_label
 from calibrant_models.card import Card
-from calibrant_models.drift.store import State
-
-LAST = 2**62
-JUDGED = "l.id, l.seq, l.value, l.correct, coalesce(l.weight, r.weight), r.weight, r.p"
+from calibrant_models.drift.detectors import Forecasts
+from calibrant_models.drift.store import LAST_SEQ, Pair, Store
+from calibrant_models.evaluation.figures import Verdict, macro_auc, verdict
 
 
 @dataclass(frozen=True)
-class Judged:
+class Window:
     """Each label as a forecast and whether it came true: of yes, of the top class, or of the answer shown."""
 
-    ids: Sequence[str]
-    seqs: Sequence[int]
-    forecast: Floats
-    hit: Floats
-    weights: Floats
-    report_weights: Floats
-    class_forecasts: Floats  # labels × classes; no columns for a binary variable
-    class_hits: Floats  # NaN for the classes that feedback did not ask about
+    pairs: Sequence[Pair]
+    forecasts: Forecasts
+    p: Floats  # labels × the variable's probability columns
+    truth: Ints  # the class; -1 for feedback on a class, which would give a biased sample of them
 
     @classmethod
-    def of(cls, card: Card, variable: str, rows: Sequence[Sequence[Any]]) -> "Judged":
-        """`rows` have the columns JUDGED."""
-        ids, seqs, values, correct, weights, report_weights, blobs = zip(*rows, strict=True) if rows else [()] * 7
-        spec = card.spec.variables[variable]
-        p = np.frombuffer(b"".join(blobs), np.float64).reshape(-1, card.spec.width)[:, card.spec.spans[variable]]
-        codes = np.array([spec.outcomes.index(value) for value in values], np.int64)
-        feedback, right = (
-            np.array(flags, bool) for flags in ([c is not None for c in correct], [c != 0 for c in correct])
-        )
+    def of(cls, card: Card, variable: str, pairs: Sequence[Pair]) -> "Window":
+        spec, scores = card.spec.variables[variable], b"".join(pair.p or b"" for pair in pairs)
+        p = np.frombuffer(scores, np.float64).reshape(-1, card.spec.width)[:, card.spec.spans[variable]]
+        codes = np.array([spec.outcomes.index(pair.value) for pair in pairs], np.int64)
+        feedback = np.array([pair.correct is not None for pair in pairs], bool)
+        right = np.array([pair.correct != 0 for pair in pairs], bool)
+        truth = ((codes == 1) == right).astype(np.int64) if spec.binary else np.where(feedback, -1, codes)
+        forecast, hit = top_label(p, truth)
+        if not spec.binary:
+            forecast, hit = np.where(feedback, p[np.arange(len(p)), codes], forecast), np.where(feedback, right, hit)
         named = codes[:, None] == np.arange(len(spec.classes))
         # That an answer was right tells of the other classes too, but counting only those rows would bias them.
         class_hits = np.where(feedback[:, None] & ~named, np.nan, named & right[:, None])
-        if spec.binary:
-            forecast, hit = p[:, 0], (codes == 1) == right
-        else:
-            judged = np.where(feedback, codes, p.argmax(axis=1))
-            forecast, hit = p[np.arange(len(p)), judged], (judged == codes) & right
-        return cls(
-            ids,
-            seqs,
-            np.ascontiguousarray(forecast),
-            hit.astype(np.float64),
-            np.array(weights),
-            np.array(report_weights),
-            p[:, : len(spec.classes)],
-            class_hits,
+        forecasts = Forecasts(
+            np.column_stack([forecast, p[:, : len(spec.classes)]]),
+            np.column_stack([hit, class_hits]),
+            np.array([pair.weight for pair in pairs]),
+            np.minimum(np.array([pair.report_weight for pair in pairs]) / card.reference.large_weight, 1.0),
         )
+        return cls(pairs, forecasts, p, truth)
+
+    @property
+    def forecast(self) -> Floats:
+        return self.forecasts.p[:, 0]
+
+    @property
+    def hit(self) -> Floats:
+        return self.forecasts.hit[:, 0]
 
 
 @dataclass(frozen=True)
 class WindowFigures:
+    """They mean what they do in the report. Brier and AUC need the true class, so feedback on a class gives none."""
+
     window: int
     ece: float
     ece_noise_floor: float
     mce: float
-    brier: float
+    brier: float | None
     auc: float | None
     mean_forecast: float
     observed_rate: float
     reliability: Reliability
+    verdict: Verdict
 
     def numbers(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "reliability"}
+        return {name: value for name, value in vars(self).items() if name not in ("reliability", "verdict")}
 
 
-def window(state: State, bundle: str, variable: str, size: int, after: int = -1, until: int = LAST) -> Judged:
-    """The latest labels, oldest first, of those first matched after one `seq` and up to another."""
-    rows = state.all(
-        f"SELECT {JUDGED} FROM labels l JOIN reports r USING (id) "
-        "WHERE l.bundle = ? AND variable = ? AND seq > ? AND seq <= ? ORDER BY seq DESC LIMIT ?",
-        *(bundle, variable, after, until, size),
-    )
-    return Judged.of(state.card(bundle), variable, rows[::-1])
+def window(store: Store, bundle: str, variable: str, size: int, after: int = -1, until: int = LAST_SEQ) -> Window:
+    return Window.of(store.card(bundle), variable, store.window(bundle, variable, size, after, until))
 
 
-def window_figures(judged: Judged) -> WindowFigures | None:
-    p, hit, w = judged.forecast, judged.hit, judged.weights
-    if not w.any():
+def window_figures(labels: Window) -> WindowFigures | None:
+    if not (w := labels.forecasts.weights).any():
         return None
-    binned = reliability(p, hit, w)
+    binned, known = reliability(labels.forecast, labels.hit, w), (labels.truth >= 0) & (w > 0)
+    p, y = labels.p[known], labels.truth[known]
     return WindowFigures(
-        window=len(p),
+        window=len(w),
         ece=binned.ece,
         ece_noise_floor=binned.noise_floor,
         mce=binned.mce,
-        brier=float(np.average((p - hit) ** 2, weights=w)),
-        auc=float(roc_auc_score(hit, p, sample_weight=w)) if 0 < hit[w > 0].mean() < 1 else None,
-        mean_forecast=float(np.average(p, weights=w)),
-        observed_rate=float(np.average(hit, weights=w)),
+        brier=metrics.brier(p, y, sample_weight=w[known]) if len(y) else None,
+        auc=macro_auc(p, y, w[known]),
+        mean_forecast=float(np.average(labels.forecast, weights=w)),
+        observed_rate=float(np.average(labels.hit, weights=w)),
         reliability=binned,
+        verdict=verdict(binned, y if known.all() else labels.hit.astype(np.int64), w),
     )

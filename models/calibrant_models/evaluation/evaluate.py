@@ -153,7 +153,7 @@ def _variable(bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, qu
             groups[group] = _group(forecast[member == group], hit[member == group], w[member == group])
     return VariableFigures(
         **vars(figures := measure(p, y, w)),
-        verdict=verdict(figures, y, w),
+        verdict=verdict(figures.reliability, y, w),
         kind=variable.kind,
         description=variable.description,
         method=calibration.map.method,

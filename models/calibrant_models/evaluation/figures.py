@@ -1,5 +1,6 @@
 """The quality of one variable's probabilities."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,8 +43,6 @@ class Figures:
 def measure(p: Floats, y: Ints, w: Floats) -> Figures:
     forecast, hit = top_label(p, y)
     binned, full = reliability(forecast, hit, w), both_sides(p)
-    present = np.unique(y)
-    ranked = [] if len(present) < 2 else [1] if p.shape[1] == 1 else present.tolist()
     slope, intercept = fit_logistic(logit(forecast), hit, w) if 0 < hit.mean() < 1 else (None, None)
     return Figures(
         n=len(y),
@@ -54,8 +53,8 @@ def measure(p: Floats, y: Ints, w: Floats) -> Figures:
         brier=metrics.brier(p, y, sample_weight=w),
         log_loss=metrics.log_loss(p, y, sample_weight=w),
         accuracy=float(np.average(full.argmax(axis=1) == y, weights=w)),
-        auc=mean([roc_auc_score(y == k, full[:, k], sample_weight=w) for k in ranked]),
-        average_precision=mean([average_precision_score(y == k, full[:, k], sample_weight=w) for k in ranked]),
+        auc=macro_auc(p, y, w),
+        average_precision=_over_classes(average_precision_score, p, y, w),
         calibration_slope=slope,
         calibration_intercept=intercept,
         mean_forecast=float(np.average(forecast, weights=w)),
@@ -64,13 +63,23 @@ def measure(p: Floats, y: Ints, w: Floats) -> Figures:
     )
 
 
-def verdict(figures: Figures, y: Ints, w: Floats) -> Verdict:
+def macro_auc(p: Floats, y: Ints, w: Floats) -> float | None:
+    return _over_classes(roc_auc_score, p, y, w)
+
+
+def _over_classes(score: Callable[..., float], p: Floats, y: Ints, w: Floats) -> float | None:
+    present = np.unique(y)
+    ranked = [] if len(present) < 2 else [1] if p.shape[1] == 1 else present.tolist()
+    return mean([score(y == k, both_sides(p)[:, k], sample_weight=w) for k in ranked])
+
+
+def verdict(binned: Reliability, y: Ints, w: Floats) -> Verdict:
     """On the ECE. A sample that could not have shown a fault does not get the benefit of the doubt."""
     if effective_rows(w) < LEAST_ROWS or np.sort(np.bincount(y, minlength=2))[-2] < LEAST_OF_AN_OUTCOME:
         return "too few labels to tell"
-    if figures.ece > 2 * figures.ece_noise_floor:
+    if binned.ece > 2 * binned.noise_floor:
         return "above its floor"
-    return "near its floor" if figures.ece_noise_floor <= HIGHEST_FLOOR else "too few labels to tell"
+    return "near its floor" if binned.noise_floor <= HIGHEST_FLOOR else "too few labels to tell"
 
 
 def mean(values: list[float | None]) -> float | None:

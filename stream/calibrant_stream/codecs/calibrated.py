@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ import pyarrow.json
 from calibrant_kernels.arrays import Floats
 from calibrant_models.card import Card
 from calibrant_models.stored import check_format
-from calibrant_stream.codecs.records import place
+from calibrant_stream.codecs.records import Record, place
 
 HEADER, HEADER_FORMAT = "calibrant", 1
 """Its value is a byte for the format, a byte for the length of the card's key, the key, and float32 logits."""
@@ -30,7 +30,7 @@ def record_headers(card: Card, logits: Floats) -> list[list[tuple[str, bytes]]]:
     return [[(HEADER, prefix + row.tobytes())] for row in logits.astype("<f4")]
 
 
-def read_header(record: Any) -> Header | None:
+def read_header(record: Record) -> Header | None:
     """None for a record that no scorer wrote."""
     for name, value in record.headers:
         if name == HEADER and value and record.value:
@@ -52,11 +52,11 @@ class Run:
     """Consecutive records from one bundle and policy."""
 
     card: str
-    records: list[Any]
+    records: list[Record]
     logits: Floats
 
     def table(self, columns: pa.Schema) -> pa.Table:
-        lines = b"\n".join(record.value for record in self.records)
+        lines = b"\n".join(record.value or b"" for record in self.records)
         return pyarrow.json.read_json(
             pa.BufferReader(lines),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
@@ -64,7 +64,7 @@ class Run:
         )
 
 
-def runs(records: Sequence[Any]) -> Iterator[Run]:
+def runs(records: Sequence[Record]) -> Iterator[Run]:
     """Records that no scorer wrote are logged and left out."""
     for card, group in groupby(
         zip(map(read_header, records), records, strict=True), lambda pair: pair[0] and pair[0].card

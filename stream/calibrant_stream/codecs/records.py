@@ -3,15 +3,17 @@
 from typing import Any, NamedTuple
 
 import orjson
+from aiokafka import ConsumerRecord
 
 from calibrant_models.tables.cells import BadCell
 
+Record = ConsumerRecord[bytes, bytes]
 MOST_RECORD_BYTES = 1_000_000
 MOST_KEY_BYTES = 4096
 
 
 class Outgoing(NamedTuple):
-    key: bytes | None
+    key: bytes
     value: bytes
     headers: list[tuple[str, bytes]]
 
@@ -28,12 +30,21 @@ def parse_object(value: bytes) -> dict[str, Any]:
     return record
 
 
-def dead_letter(record: Any, reason: str) -> Outgoing:
+def dead_letter(record: Record, reason: str) -> Outgoing:
     """A record over the limit is cut to it, as the broker may refuse more. The headers say where the whole is."""
     facts = {"reason": reason[:1000], "topic": record.topic, "partition": record.partition, "offset": record.offset}
     headers = [(name, str(value).encode()) for name, value in facts.items()]
-    return Outgoing(record.key and record.key[:MOST_KEY_BYTES], record.value[:MOST_RECORD_BYTES], headers)
+    key = record.key or f"{record.topic}/{record.partition}/{record.offset}".encode()  # a compacted topic needs one
+    return Outgoing(key[:MOST_KEY_BYTES], (record.value or b"")[:MOST_RECORD_BYTES], headers)
 
 
-def place(record: Any) -> str:
+def cut_to(letter: Outgoing, size: int) -> Outgoing:
+    """For a topic that takes less than the limit. Half of the room is the value's."""
+    if len(letter.key) + len(letter.value) + sum(len(value) for _, value in letter.headers) <= size:
+        return letter
+    headers = [(name, value[: size // 4] if name == "reason" else value) for name, value in letter.headers]
+    return Outgoing(letter.key[: size // 4], letter.value[: size // 2], headers)
+
+
+def place(record: Record) -> str:
     return f"{record.topic}, partition {record.partition}, offset {record.offset}"

@@ -4,18 +4,41 @@ import asyncio
 import ssl
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 
 from calibrant_models.errors import UserError
+from calibrant_stream.codecs.records import Record
 from calibrant_stream.config import Kafka, Role
+from calibrant_stream.kafka.patches import InvalidRecord, connections_of, forbid_reconnecting
 
 TRANSIENT_ERRORS = (errors.KafkaError, OSError)  # OSError includes time-outs
+TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+# A topic that answers a record with one of these will do so again.
+REFUSALS = (
+    *TOO_LARGE,
+    InvalidRecord,
+    errors.InvalidTimestampError,
+    errors.InvalidTopicError,
+    errors.PolicyViolationError,
+    errors.TopicAuthorizationFailedError,
+    errors.UnsupportedForMessageFormatError,
+)
+Client = TypeVar("Client", AIOKafkaConsumer, AIOKafkaProducer)
 PRODUCE_BATCH_BYTES = 512 * 1024
 CLOSE_WITHIN_S = 3
 # With heartbeats on the event loop, a slow batch is no reason to leave the group and have it redelivered.
 NO_POLL_LIMIT_MS = 2**31 - 1
+
+
+class StartOver(ConnectionError):
+    """What the role knew of the cluster, or of its place in it, no longer holds."""
+
+
+def refusal_error(topic: str, error: Exception, size: int) -> UserError:
+    remedy = "Raise its max.message.bytes" if isinstance(error, TOO_LARGE) else "Check its settings and permissions"
+    return UserError(f"Topic {topic} refuses {size:,} bytes with {type(error).__name__}. {remedy}, and start again.")
 
 
 def connection(kafka: Kafka) -> dict[str, Any]:
@@ -36,14 +59,14 @@ def connection(kafka: Kafka) -> dict[str, Any]:
     return settings
 
 
-def new_consumer(kafka: Kafka, role: Role | None = None, **settings: Any) -> Any:
-    """It reads only committed records, commits nothing by itself, and never skips ahead."""
+def new_consumer(kafka: Kafka, role: Role | None = None, **settings: Any) -> AIOKafkaConsumer:
+    """It reads only committed records, commits nothing by itself, and as a role never skips ahead."""
     return AIOKafkaConsumer(
         bootstrap_servers=servers(kafka),
         group_id=role and kafka.group(role),
         isolation_level="read_committed",
         enable_auto_commit=False,
-        auto_offset_reset="earliest",
+        auto_offset_reset="none" if role else "earliest",
         session_timeout_ms=int(kafka.session_timeout_s * 1000),
         heartbeat_interval_ms=int(min(kafka.session_timeout_s / 4, 3) * 1000),
         request_timeout_ms=int((kafka.session_timeout_s + 10) * 1000),
@@ -54,7 +77,7 @@ def new_consumer(kafka: Kafka, role: Role | None = None, **settings: Any) -> Any
     )
 
 
-def new_producer(kafka: Kafka, transactional_id: str | None = None, linger_ms: int = 0) -> Any:
+def new_producer(kafka: Kafka, transactional_id: str | None = None, linger_ms: int = 0) -> AIOKafkaProducer:
     return AIOKafkaProducer(
         bootstrap_servers=servers(kafka),
         transactional_id=transactional_id,
@@ -68,18 +91,16 @@ def new_producer(kafka: Kafka, transactional_id: str | None = None, linger_ms: i
 
 
 @asynccontextmanager
-async def running(client: Any) -> AsyncIterator[Any]:
+async def running(client: Client) -> AsyncIterator[Client]:
     """Start a consumer or producer, and stop it for good even if the broker has gone."""
     try:
         await client.start()
         yield client
     finally:
-        connections = client.client if isinstance(client, AIOKafkaProducer) else client._client
         try:
             await attempt_to_close(client.stop())
         finally:
-            # After an error or a time-out aiokafka leaves tasks that would reconnect, and go on sending.
-            connections._get_conn = _refuse_to_connect
+            forbid_reconnecting(connections := connections_of(client))
             await attempt_to_close(connections.close())
 
 
@@ -97,8 +118,18 @@ async def attempt_to_close(closing: Awaitable[None]) -> None:
     task.cancel()
 
 
-async def _refuse_to_connect(*_: Any, **__: Any) -> None:
-    raise ConnectionAbortedError("the client is closed")
+async def read_to_end(kafka: Kafka, partition: TopicPartition, offset: int = 0) -> tuple[list[Record], int]:
+    """Of a compacted topic: each key's latest record, in order, and the offset from which to read next."""
+    latest: dict[bytes | None, Record] = {}
+    async with running(new_consumer(kafka, fetch_max_wait_ms=50)) as consumer:
+        consumer.assign([partition])
+        consumer.seek(partition, offset)
+        end = (await consumer.end_offsets([partition]))[partition]
+        while await consumer.position(partition) < end:
+            for record in (await consumer.getmany(timeout_ms=100)).get(partition, []):
+                latest.pop(record.key, None)
+                latest[record.key] = record
+    return list(latest.values()), end
 
 
 def servers(kafka: Kafka) -> list[str]:

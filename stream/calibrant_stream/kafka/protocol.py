@@ -8,6 +8,7 @@ that the broker refuses from a past generation of the group (both from KIP-447).
 from io import BytesIO
 from typing import Any
 
+from aiokafka.protocol.abstract import AbstractType
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.transaction import TxnOffsetCommitRequest, TxnOffsetCommitRequest_v0
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Int64, Schema, TaggedFields
@@ -15,19 +16,17 @@ from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16,
 TEXT, TAGS = CompactString("utf-8"), ("tags", TaggedFields)
 
 
-class Uuid:
-    @staticmethod
-    def encode(value: str) -> bytes:
+class Uuid(AbstractType[str]):
+    @classmethod
+    def encode(cls, value: str) -> bytes:
         return bytes.fromhex(value)
 
-    @staticmethod
-    def decode(data: BytesIO) -> str:
+    @classmethod
+    def decode(cls, data: BytesIO) -> str:
         return data.read(16).hex()
 
-    repr = repr
 
-
-class _MetadataResponse(Response):  # type: ignore[misc]
+class _MetadataResponse(Response):
     API_KEY, API_VERSION = 3, 10
     SCHEMA = Schema(
         ("throttle_time_ms", Int32),
@@ -59,7 +58,7 @@ class _MetadataResponse(Response):  # type: ignore[misc]
     )
 
 
-class _MetadataRequest(RequestStruct):  # type: ignore[misc]
+class _MetadataRequest(RequestStruct):
     API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 3, 10, True, _MetadataResponse
     SCHEMA = Schema(
         ("topics", CompactArray(("id", Uuid), ("name", TEXT), TAGS)),
@@ -70,7 +69,7 @@ class _MetadataRequest(RequestStruct):  # type: ignore[misc]
     )
 
 
-class DescribeTopics(Request[_MetadataRequest]):  # type: ignore[misc]
+class DescribeTopics(Request[_MetadataRequest]):
     API_KEY = 3
 
     def __init__(self, names: list[str]) -> None:
@@ -80,7 +79,7 @@ class DescribeTopics(Request[_MetadataRequest]):  # type: ignore[misc]
         return request_struct_class([("00" * 16, name, {}) for name in self._names], False, False, True, {})
 
 
-class _OffsetsResponse(Response):  # type: ignore[misc]
+class _OffsetsResponse(Response):
     API_KEY, API_VERSION = 9, 7
     _PARTITION = (("index", Int32), ("offset", Int64), ("epoch", Int32), ("note", TEXT), ("error_code", Int16), TAGS)
     SCHEMA = Schema(
@@ -91,7 +90,7 @@ class _OffsetsResponse(Response):  # type: ignore[misc]
     )
 
 
-class _OffsetsRequest(RequestStruct):  # type: ignore[misc]
+class _OffsetsRequest(RequestStruct):
     API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 9, 7, True, _OffsetsResponse
     SCHEMA = Schema(
         ("group", TEXT),
@@ -101,17 +100,18 @@ class _OffsetsRequest(RequestStruct):  # type: ignore[misc]
     )
 
 
-class FetchOffset(Request[_OffsetsRequest]):  # type: ignore[misc]
+class FetchOffsets(Request[_OffsetsRequest]):
     API_KEY = 9
 
-    def __init__(self, group: str, topic: str, partition: int, *, stable: bool) -> None:
-        self._fields: tuple[Any, ...] = (group, [(topic, [partition], {})], stable, {})
+    def __init__(self, group: str, partitions: dict[str, list[int]], *, stable: bool) -> None:
+        self._fields: tuple[Any, ...] = (group, [(*each, {}) for each in partitions.items()], stable, {})
 
     def build(self, request_struct_class: Any) -> Any:
         return request_struct_class(*self._fields)
 
 
-class _CommitResponse(Response):  # type: ignore[misc]
+class _CommitResponse(Response):
+    topics: list[Any]
     API_KEY, API_VERSION = 28, 3
     _PARTITION = (("index", Int32), ("error_code", Int16), TAGS)
     SCHEMA = Schema(
@@ -126,7 +126,7 @@ class _CommitResponse(Response):  # type: ignore[misc]
         return [(name, [(index, code) for index, code, _ in partitions]) for name, partitions, _ in self.topics]
 
 
-class _CommitRequest(RequestStruct):  # type: ignore[misc]
+class _CommitRequest(RequestStruct):
     API_KEY, API_VERSION, FLEXIBLE_VERSION, RESPONSE_TYPE = 28, 3, True, _CommitResponse
     _PARTITION = (("index", Int32), ("offset", Int64), ("epoch", Int32), ("note", TEXT), TAGS)
     SCHEMA = Schema(
@@ -142,14 +142,14 @@ class _CommitRequest(RequestStruct):  # type: ignore[misc]
     )
 
 
-class CommitAsMember(Request[_CommitRequest]):  # type: ignore[misc]
+class CommitAsMember(Request[_CommitRequest]):
     API_KEY = 28
 
     def __init__(self, anonymous: TxnOffsetCommitRequest, generation: int, member_id: str) -> None:
         self._old, self._member = anonymous.build(TxnOffsetCommitRequest_v0), (generation, member_id, None)
 
     def build(self, request_struct_class: Any) -> Any:
-        old = self._old
+        old: Any = self._old
         topics: list[Any] = [
             (name, [(index, offset, -1, note, {}) for index, offset, note in partitions], {})
             for name, partitions in old.topics

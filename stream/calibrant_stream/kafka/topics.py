@@ -1,38 +1,57 @@
 """The topics that a role needs, and its permissions on them."""
 
 import asyncio
-import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from aiokafka import errors
+from aiokafka import TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.conn import collect_hosts, create_conn
 
 from calibrant_models.errors import UserError
 from calibrant_stream.config import Kafka, Role, TopicKind
-from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, attempt_to_close, connection, servers
-from calibrant_stream.kafka.protocol import DescribeTopics
+from calibrant_stream.kafka.clients import attempt_to_close, connection, servers
+from calibrant_stream.kafka.cluster import Cluster
 
-Access = Literal["Read", "Write"]
+Access = Literal["Describe", "Read", "Write", "Read and Write"]
 Needs = Mapping[TopicKind, Access]
 NEEDS: dict[Role, Needs] = {
     "scorer": {"narratives": "Read", "calibrated": "Write", "dead_letters": "Write", "bundles": "Write"},
     "sink": {"calibrated": "Read", "bundles": "Read"},
     "monitor": {"calibrated": "Read", "labels": "Read", "dead_letters": "Read", "bundles": "Read", "alerts": "Write"},
 }
-OPERATION_BITS = {"Read": 1 << 3, "Write": 1 << 4}
+INPUTS: dict[Role, tuple[TopicKind, ...]] = {
+    "scorer": ("narratives",),
+    "sink": ("calibrated",),
+    "monitor": ("calibrated", "labels", "dead_letters"),
+}
+OPERATION_BITS: dict[Access, int] = {"Describe": 0, "Read": 1 << 3, "Write": 1 << 4, "Read and Write": 3 << 3}
+OPERATIONS_NOT_GIVEN = -(2**31)
+COMPACTED = {"cleanup.policy": "compact"}
+# Kafka compacts only closed segments, and each batch adds to the progress topic.
+SETTINGS = {"bundles": COMPACTED, "progress": COMPACTED | {"segment.bytes": str(16 * 2**20)}}
 
 
 @dataclass(frozen=True)
 class Topic:
+    kind: TopicKind
     name: str
     id: str  # changes when a topic is deleted and made again, and its offsets start over
     partitions: int
 
+    @property
+    def written_by_scorers(self) -> bool:
+        return self.kind in ("calibrated", "dead_letters", "progress")
+
+    def partition_key(self, partition: int) -> str:
+        return f"{self.id[:8]}-{partition}"
+
 
 Topics = dict[TopicKind, Topic]
+
+
+def partitions_of(*topics: Topic) -> list[TopicPartition]:
+    return [TopicPartition(topic.name, number) for topic in topics for number in range(topic.partitions)]
 
 
 class MissingTopics(UserError):
@@ -41,30 +60,32 @@ class MissingTopics(UserError):
         self.names = names
 
 
-async def prepare_topics(kafka: Kafka, needs: Needs, *, create: bool = True) -> Topics:
+async def prepare_topics(cluster: Cluster, needs: Needs, *, create: bool = True) -> Topics:
     """Create the topics that are absent, leave the others alone, and name every missing permission."""
-    brokers, found = await _describe(kafka, needs)
+    kafka, found = cluster.kafka, await _describe(cluster, needs)
     if absent := [kind for kind in needs if found[kind]["error_code"] == errors.UnknownTopicOrPartitionError.errno]:
         if not (create and kafka.create_topics):
             raise MissingTopics(", ".join(map(kafka.topic, absent)))
-        await _create(kafka, absent, min(brokers, 3))
+        await _create(kafka, absent, min(len(cluster.brokers), 3))
         for _ in range(100):  # a new topic takes a moment to reach each broker
             if all(found[kind]["partitions"] for kind in absent):
                 break
             await asyncio.sleep(0.1)
-            _, found = await _describe(kafka, needs)
+            found = await _describe(cluster, needs)
     denied = [
-        f"{access} on topic {kafka.topic(kind)}"
-        for kind, access in needs.items()
-        if found[kind]["error_code"] == errors.TopicAuthorizationFailedError.errno
-        or (found[kind]["partitions"] and not found[kind]["authorized_operations"] & OPERATION_BITS[access])
+        f"{access} on topic {kafka.topic(kind)}" for kind, access in needs.items() if not _allows(found[kind], access)
     ]
     if denied:
         raise permission_error(kafka, denied)
     for topic in found.values():
         if topic["error_code"]:
             raise errors.for_code(topic["error_code"])(topic["name"])
-    return {kind: Topic(topic["name"], topic["id"], len(topic["partitions"])) for kind, topic in found.items()}
+    return {kind: Topic(kind, topic["name"], topic["id"], len(topic["partitions"])) for kind, topic in found.items()}
+
+
+async def progress_topic(cluster: Cluster, *, create: bool = True) -> Topic:
+    """It is apart from `NEEDS`, as a scorer can work without it."""
+    return (await prepare_topics(cluster, {"progress": "Read and Write"}, create=create))["progress"]
 
 
 def permission_error(kafka: Kafka, denied: list[str]) -> UserError:
@@ -74,7 +95,7 @@ def permission_error(kafka: Kafka, denied: list[str]) -> UserError:
 
 def explain_refusal(error: BaseException, kafka: Kafka, role: Role) -> UserError | None:
     """The message for an error that means a missing permission; None for any other."""
-    denied = {
+    denied: dict[type, str] = {
         errors.GroupAuthorizationFailedError: f"Read on group {kafka.group(role)}",
         errors.TransactionalIdAuthorizationFailed: f"Write on transactional id {kafka.transactional_id(0)[:-1]}*",
         errors.ClusterAuthorizationFailedError: "IdempotentWrite on the cluster",
@@ -82,37 +103,16 @@ def explain_refusal(error: BaseException, kafka: Kafka, role: Role) -> UserError
     return permission_error(kafka, [denied[type(error)]]) if type(error) in denied else None
 
 
-async def _describe(kafka: Kafka, needs: Needs) -> tuple[int, dict[TopicKind, dict[str, Any]]]:
-    """Over a bare connection, as aiokafka's clients hide why they could not connect."""
-    reason: object = None
-    for host, port, _ in collect_hosts(servers(kafka)):
-        try:
-            link = await create_conn(host, port, request_timeout_ms=10_000, **connection(kafka))
-            try:
-                response = (await link.send(DescribeTopics(list(map(kafka.topic, needs))))).to_object()
-            finally:
-                link.close()
-        except (
-            errors.SaslAuthenticationFailed,
-            errors.UnsupportedSaslMechanismError,
-            errors.IllegalSaslStateError,
-        ) as error:
-            raise UserError(
-                f"Kafka at {host}:{port} refused the login of {kafka.username} by {kafka.sasl_mechanism} "
-                f"({type(error).__name__}). Check username, sasl_mechanism and CALIBRANT_KAFKA__PASSWORD."
-            ) from None
-        except ssl.SSLCertVerificationError as error:
-            raise UserError(
-                f"The certificate of {host}:{port} is not trusted: {error.verify_message}. Set ca_file."
-            ) from None
-        except NotImplementedError:
-            raise UserError(f"Kafka at {host}:{port} is older than 2.8, which Calibrant needs.") from None
-        except TRANSIENT_ERRORS as error:
-            reason = error
-        else:
-            by_name = {topic["name"]: topic for topic in response["topics"]}
-            return len(response["brokers"]), {kind: by_name[kafka.topic(kind)] for kind in needs}
-    raise ConnectionError(f"cannot reach Kafka at {kafka.bootstrap} by {kafka.security_protocol} ({reason!r})")
+async def _describe(cluster: Cluster, needs: Needs) -> dict[TopicKind, dict[str, Any]]:
+    found = await cluster.describe(list(map(cluster.kafka.topic, needs)))
+    return {kind: found[cluster.kafka.topic(kind)] for kind in needs}
+
+
+def _allows(topic: dict[str, Any], access: Access) -> bool:
+    if topic["error_code"] == errors.TopicAuthorizationFailedError.errno:
+        return False
+    granted, wanted = topic["authorized_operations"], OPERATION_BITS[access]
+    return not topic["partitions"] or granted == OPERATIONS_NOT_GIVEN or bool(granted & wanted == wanted)
 
 
 async def _create(kafka: Kafka, kinds: list[TopicKind], replicas: int) -> None:
@@ -122,14 +122,14 @@ async def _create(kafka: Kafka, kinds: list[TopicKind], replicas: int) -> None:
             kafka.topic(kind),
             kafka.partitions if kind in ("narratives", "calibrated") else 1,
             replicas,
-            topic_configs={"cleanup.policy": "compact"} if kind == "bundles" else {},
+            topic_configs=SETTINGS.get(kind, {}),
         )
         for kind in kinds
     ]
     admin = AIOKafkaAdminClient(bootstrap_servers=servers(kafka), **connection(kafka))
     try:
         await admin.start()
-        results = (await admin.create_topics(wanted)).topic_errors
+        results = (await admin.create_topics(wanted)).get_item("topic_errors")
     finally:
         await attempt_to_close(admin.close())
     if denied := [name for name, code, *_ in results if code == errors.TopicAuthorizationFailedError.errno]:

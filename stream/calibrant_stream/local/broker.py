@@ -26,6 +26,7 @@ class Broker:
     def __init__(self, data: Path, port: int = 0, settings: Mapping[str, str] | None = None) -> None:
         self.data, self.port, self.controller_port = data.resolve(), free_port(port), free_port()
         self.settings, self.log = dict(settings or {}), self.data / "broker.log"
+        self.cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")  # for a new folder
         self.process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -69,8 +70,7 @@ class Broker:
         path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()), "utf-8")
         with self.log.open("wb") as output:
             if not self._formatted:
-                cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-                formatting = ["kafka.tools.StorageTool", "format", f"--cluster-id={cluster}", "-c", path.name]
+                formatting = ["kafka.tools.StorageTool", "format", f"--cluster-id={self.cluster_id}", "-c", path.name]
                 subprocess.run([*java, *formatting], stdout=output, stderr=output, cwd=self.data, check=False)
             command = [sys.executable, "-P", "-m", "calibrant_stream.runtime.tether", *java, "kafka.Kafka", path.name]
             self.process = start_tethered(command, stdout=output, stderr=output, cwd=self.data)

@@ -1,70 +1,102 @@
-"""Faust, fitted to the monitor: it reads committed records only, a fetch at a time, from the state's offsets.
+"""Faust, fitted to the monitor: it reads committed records only, a fetch at a time, from the store's positions.
 
 Faust spends far longer on an event than the monitor does on a record, so each event here is a whole batch.
 Faust's own offset tracking is off. It can skip records, and cannot commit together with SQLite.
+Every use of Faust's private attributes is here. tests/stream/test_contracts.py checks that a release still has them.
 """
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import faust
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError
 from faust.transport.drivers import aiokafka as driver
 
-from calibrant_stream.config import Kafka
-from calibrant_stream.kafka.clients import new_consumer
+from calibrant_stream.kafka.clients import attempt_to_close, new_consumer
+from calibrant_stream.kafka.cluster import Offsets
+from calibrant_stream.kafka.membership import Cursor, Interrupted
+from calibrant_stream.kafka.patches import raise_group_errors
+from calibrant_stream.kafka.positions import Fetched, Position
 from calibrant_stream.kafka.topics import Topic
+from calibrant_stream.runtime.lifecycle import Context
+from calibrant_stream.runtime.tasks import until_first
 
 FETCH_RECORDS = 4096
 MOST_QUEUED_BATCHES = 4
 
 
-@dataclass(frozen=True)
-class Fetched:
-    partition: TopicPartition
-    after: int  # the offset from which this fetch went on: none is missing between it and the records
-    records: list[Any]
-    end: int  # of the partition
+class Reader(Protocol):
+    def positions(self) -> Mapping[TopicPartition, Position]: ...
+
+    async def resume(self) -> Offsets: ...
+
+    async def take(self, fetched: Fetched) -> bool:
+        """False, with nothing applied, if records before this batch have been missed."""
 
 
-class BatchApp(faust.App):  # type: ignore[misc]
-    """`resume` gives the offset from which to read each partition; `backlog`, how many batches await the agent."""
+async def run_agent(context: Context, sources: list[Topic], reader: Reader) -> None:
+    """Until told to stop. Any failure is raised, where Faust would restart the agent and go on without that batch."""
 
+    async def agent(stream: Any) -> None:
+        app.queue = stream.channel.queue
+        try:
+            async for fetched in stream:
+                if not await reader.take(fetched):
+                    await app.consumer.perform_seek()
+        except Exception as error:
+            app.failure = error
+            await asyncio.Future()
+
+    async def until_stopped() -> None:
+        await app.start()
+        while await context.pause(0.1):
+            if app._crash_reason:
+                raise app._crash_reason
+            await app.consumer._thread.call_thread(app.consumer._thread.check_errors)
+            context.endpoints.working = bool(app.consumer.assignment())
+
+    async def until_failed() -> None:
+        while not app.failure:
+            await asyncio.sleep(0.05)
+        raise app.failure
+
+    with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
+        app = _App(context, sources, reader, scratch)
+        channel = app.topic(*(source.name for source in sources), schema=_Undecoded(), acks=False)
+        app.agent(channel, name="monitor")(agent)
+        app.finalize()
+        try:
+            await until_first(until_stopped(), until_failed())
+        finally:
+            app.closed = True
+            await attempt_to_close(app.stop())
+
+
+class _App(faust.App):  # type: ignore[misc]
     class BootStrategy(faust.App.BootStrategy):  # type: ignore[misc]
         enable_kafka_producer = False
         enable_web = False
 
-    def __init__(
-        self, kafka: Kafka, sources: list[Topic], resume: Callable[[], Mapping[TopicPartition, int]], datadir: str
-    ) -> None:
-        self.kafka, self.sources, self.resume = kafka, sources, resume
-        self.backlog: Callable[[], int] = int
+    def __init__(self, context: Context, sources: list[Topic], reader: Reader, datadir: str) -> None:
+        self.kafka, self.sources, self.reader, self.closed = context.config.kafka, sources, reader, False
+        self.queue: asyncio.Queue[object] = asyncio.Queue()  # of the batches that await the agent
+        self.failure: Exception | None = None
         super().__init__(
-            kafka.group("monitor"),
+            self.kafka.group("monitor"),
             datadir=datadir,
             web_enabled=False,
             topic_disable_leader=True,
             topic_allow_declare=False,
             stream_wait_empty=False,
             stream_recovery_delay=0,
-            broker_session_timeout=kafka.session_timeout_s,
+            broker_session_timeout=self.kafka.session_timeout_s,
             loop=asyncio.get_running_loop(),
         )
-
-    def batches(self) -> Any:
-        """A channel of Fetched."""
-        return self.topic(*(source.name for source in self.sources), schema=_Undecoded(), acks=False)
-
-    async def raise_if_broken(self) -> None:
-        """Faust fetches past the client, and so would never see the group's errors by itself."""
-        if self._crash_reason:
-            raise self._crash_reason
-        await self.consumer._thread.call_thread(self.consumer._thread.check_errors)
 
     def _new_transport(self) -> Any:
         return _Transport(self.conf.broker_consumer, self)
@@ -76,46 +108,59 @@ class _Undecoded(faust.Schema):  # type: ignore[misc]
 
 
 class _Thread(driver.AIOKafkaConsumerThread):  # type: ignore[misc]
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._next: dict[TopicPartition, int] = {}
-
-    def _create_worker_consumer(self, transport: Any) -> Any:
+    def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
         # A fixed instance id lets a restarted monitor take over at once, and keeps two from splitting the
         # partitions. It also keeps the old assignment, so the id changes when the topics do.
-        instance = f"monitor-{hashlib.sha256(repr(self.app.sources).encode()).hexdigest()[:12]}"
-        return new_consumer(self.app.kafka, "monitor", group_instance_id=instance, max_poll_records=FETCH_RECORDS)
+        sources = ", ".join(f"Topic(name={t.name!r}, id={t.id!r}, partitions={t.partitions})" for t in self.app.sources)
+        instance = f"monitor-{hashlib.sha256(f'[{sources}]'.encode()).hexdigest()[:12]}"
+        consumer = new_consumer(self.app.kafka, "monitor", group_instance_id=instance, max_poll_records=FETCH_RECORDS)
+        self._cursor = Cursor(consumer)
+        return consumer
 
-    async def seek_to_committed(self) -> Any:
-        return await self.call_thread(self._seek_all, self.app.resume())
+    async def seek_to_committed(self) -> Offsets:
+        try:
+            assigned = await self.call_thread(self._connect)
+            offsets = {
+                partition: offset
+                for partition, offset in (await self.app.reader.resume()).items()
+                if partition in assigned
+            }
+            await self.call_thread(self._seek, offsets)
+        except Exception as error:
+            self.app.failure = error
+            return {}
+        return offsets
 
-    async def _seek_all(self, offsets: Mapping[TopicPartition, int]) -> dict[TopicPartition, int]:
-        consumer = self._ensure_consumer()
-        self._next = {partition: offsets.get(partition, 0) for partition in consumer.assignment()}
-        for partition, offset in self._next.items():
-            consumer.seek(partition, offset)
-        return dict(self._next)
+    async def _connect(self) -> set[TopicPartition]:
+        await self._cursor.connect(assigned := set(self._ensure_consumer().assignment()))
+        return assigned
 
-    async def _fetch_records(self, consumer: Any, active_partitions: Any, **limits: Any) -> Any:
-        batches = {}
-        for partition, records in (await super()._fetch_records(consumer, active_partitions, **limits)).items():
-            fetched = Fetched(
-                partition, self._next.get(partition, records[0].offset), records, consumer.highwater(partition)
-            )
-            batches[partition] = [replace(records[-1], key=None, value=fetched, headers=())]
-            self._next[partition] = records[-1].offset + 1
-        return batches
+    async def _seek(self, offsets: Offsets) -> None:
+        self._cursor.seek(
+            {partition: offsets[partition] for partition in self._ensure_consumer().assignment() & offsets.keys()}
+        )
+
+    async def _fetch_records(self, consumer: AIOKafkaConsumer, active_partitions: Any, **limits: Any) -> Any:
+        try:
+            batch = await self._cursor.follow(super()._fetch_records(consumer, active_partitions, **limits))
+        except Interrupted as interruption:
+            self.app.failure, self._cursor.next, batch = interruption, {}, []
+        return {
+            each.partition: [ConsumerRecord(*each.partition, each.until - 1, 0, 0, None, each, None, 0, 0, ())]
+            for each in batch
+        }
 
     async def on_partitions_revoked(self, revoked: Any) -> None:
-        self._next = {}
+        self._cursor.next = {}
         await super().on_partitions_revoked(revoked)
 
     async def check_errors(self) -> None:
-        self._ensure_consumer()._coordinator.check_errors()
+        """Faust fetches past the client, and so would never see the group's errors by itself."""
+        raise_group_errors(self._ensure_consumer())
 
-    async def show_progress(self, offsets: Mapping[TopicPartition, int]) -> None:
+    async def show_progress(self, positions: Mapping[TopicPartition, Position]) -> None:
         consumer = self._ensure_consumer()
-        if owned := {partition: offsets[partition] for partition in consumer.assignment() & offsets.keys()}:
+        if owned := {partition: positions[partition].offset for partition in consumer.assignment() & positions.keys()}:
             with suppress(KafkaError, TimeoutError):
                 await asyncio.wait_for(consumer.commit(owned), 1)
 
@@ -128,14 +173,14 @@ class _Consumer(driver.Consumer):  # type: ignore[misc]
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
-        while self.app.backlog() >= MOST_QUEUED_BATCHES:
+        while self.app.queue.qsize() >= MOST_QUEUED_BATCHES:
             await asyncio.sleep(0.001)
         return await super()._getmany(active_partitions, timeout)
 
     async def commit(self, topics: Any = None, start_new_transaction: bool = True) -> bool:
-        """Copy the state's offsets to the group, where lag dashboards look. They are never read back."""
-        if self.flow_active and self._thread._consumer is not None:
-            await self._thread.call_thread(self._thread.show_progress, self.app.resume())
+        """Copy the store's offsets to the group, where lag dashboards look. Reading never resumes from them."""
+        if self.flow_active and self._thread._consumer is not None and not self.app.closed:
+            await self._thread.call_thread(self._thread.show_progress, self.app.reader.positions())
         return True
 
 

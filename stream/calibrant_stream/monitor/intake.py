@@ -1,7 +1,11 @@
-"""From the monitor's three topics into its logic. Each batch is applied with its offset in one transaction."""
+"""From the monitor's three topics into its logic. Each batch is applied with its position in one transaction."""
 
+import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,79 +16,114 @@ from calibrant_models.card import Card
 from calibrant_models.columns import CALIBRATED
 from calibrant_models.drift.labels import SHARED_FIELDS, Label, LabelReader
 from calibrant_models.drift.monitor import Monitor, Scores
+from calibrant_models.drift.store import Store
 from calibrant_models.tables.cells import BadCell
 from calibrant_models.tables.reports import VERSION, weight_and_version
 from calibrant_stream.codecs.calibrated import Run, runs
-from calibrant_stream.codecs.records import parse_object, place
-from calibrant_stream.config import TopicKind
+from calibrant_stream.codecs.records import Record, parse_object, place
+from calibrant_stream.config import Role, TopicKind
 from calibrant_stream.kafka.cards import Cards
-from calibrant_stream.kafka.topics import Topics
-from calibrant_stream.monitor.faust_patches import Fetched
+from calibrant_stream.kafka.cluster import Cluster, Offsets
+from calibrant_stream.kafka.positions import Fetched, Gap, Position, locate
+from calibrant_stream.kafka.topics import INPUTS, Topics, partitions_of
+from calibrant_stream.runtime.lifecycle import Context
 
 log = logging.getLogger(__name__)
-KINDS: tuple[TopicKind, ...] = ("calibrated", "labels", "dead_letters")
+
+
+def stored_positions(store: Store, topics: Topics) -> dict[TopicPartition, Position]:
+    found, bare = {}, store.offsets()
+    for topic in (topics[kind] for kind in INPUTS["monitor"]):
+        for at in partitions_of(topic):
+            if content := store.recall(_note(topic.kind, at)):
+                found[at] = Position.read(content, "The monitor's position")
+            elif (offset := bare.get(f"{topic.id}/{at.partition}")) is not None:
+                found[at] = Position(offset=offset)
+    return found
+
+
+def alert_on_gaps(monitor: Monitor, role: Role, gaps: list[Gap]) -> None:
+    for gap in gaps:
+        monitor.inputs.observe_gap(
+            gap.id(role), gap.describe(role), {"role": role, **gap.model_dump(exclude={"origin"})}
+        )
 
 
 class Intake:
-    def __init__(self, monitor: Monitor, topics: Topics, cards: Cards) -> None:
-        self._monitor, self._state, self._cards = monitor, monitor.state, cards
-        self._kinds = {topics[kind].name: kind for kind in KINDS}
-        self._sources = {
-            TopicPartition(topic.name, number): f"{topic.id}/{number}"
-            for topic in map(topics.__getitem__, KINDS)
-            for number in range(topic.partitions)
-        }
+    def __init__(self, context: Context, monitor: Monitor, cluster: Cluster, topics: Topics, cards: Cards) -> None:
+        self._context, self._monitor, self._store = context, monitor, monitor.store
+        self._cluster, self._cards, self._lock = cluster, cards, asyncio.Lock()
+        self.partitions = {at: topics[kind] for kind in INPUTS["monitor"] for at in partitions_of(topics[kind])}
+        self._positions = stored_positions(self._store, topics)
         self._readers: dict[str, LabelReader] = {}
-        self._unknown_fields: set[str] = set()
+        self._met_unknown_field = False
 
-    def offsets(self) -> dict[TopicPartition, int]:
-        stored = self._state.offsets()
-        return {partition: stored[source] for partition, source in self._sources.items() if source in stored}
+    def positions(self) -> dict[TopicPartition, Position]:
+        return dict(self._positions)
+
+    async def resume(self) -> Offsets:
+        async with self._lock:
+            for at, topic in self.partitions.items():
+                position, gaps = await locate(self._cluster, topic, at.partition, self._positions.get(at, Position()))
+                self._context.report(gaps)
+                with self._advancing(at, position):
+                    alert_on_gaps(self._monitor, "monitor", gaps)
+            return {at: position.offset for at, position in self._positions.items()}
 
     async def take(self, fetched: Fetched) -> bool:
-        """False, with nothing applied, if records before this batch have been missed."""
-        start, state = self.offsets().get(fetched.partition, 0), self._state
-        if fetched.after > start or fetched.partition not in self._sources:
-            return False
-        if not (records := [record for record in fetched.records if record.offset >= start]):
+        async with self._lock:
+            if not (position := self._positions.get(fetched.partition)) or fetched.after > position.offset:
+                return False
+            if fetched.until > position.offset:
+                fetched = replace(
+                    fetched, records=[record for record in fetched.records if record.offset >= position.offset]
+                )
+                await self._apply(fetched, position.past(fetched))
             return True
-        kind = self._kinds[fetched.partition.topic]
-        scores = (
-            [_scores(await self._cards.get(run.card), run) for run in runs(records)] if kind == "calibrated" else []
-        )
-        labels, refused = await self._labels(records) if kind == "labels" else ([], 0)
-        with state.transaction():
-            for each in scores:
-                self._monitor.observe_scores(each)
-            if kind == "calibrated":
-                state.add("foreign_records", len(records) - sum(len(each.ids) for each in scores))
-            elif kind == "labels":
+
+    async def _apply(self, fetched: Fetched, reached: Position) -> None:
+        kind, records = self.partitions[fetched.partition].kind, fetched.records
+        if kind == "calibrated":
+            scores = [_scores(await self._cards.get(run.card), run) for run in runs(records)]
+            with self._advancing(fetched.partition, reached):
+                for each in scores:
+                    self._monitor.observe_scores(each)
+                self._store.add("foreign_records", len(records) - sum(len(each.ids) for each in scores))
+        elif kind == "labels":
+            labels, refused = await self._labels(records)
+            with self._advancing(fetched.partition, reached):
                 self._monitor.observe_labels(labels)
-                state.add("label_records", len(records))
-                state.add("bad_labels", refused)
-            else:
+                self._store.add("label_records", len(records))
+                self._store.add("bad_labels", refused)
+        else:
+            with self._advancing(fetched.partition, reached):
                 for source, offsets in _origins(records).items():
                     self._monitor.observe_dead_letters(source, offsets)
-            state.advance(self._sources[fetched.partition], records[-1].offset + 1)
-        return True
 
-    async def _labels(self, records: list[Any]) -> tuple[list[Label], int]:
-        self._unknown_fields.clear()
+    @contextmanager
+    def _advancing(self, at: TopicPartition, position: Position) -> Iterator[None]:
+        with self._store.transaction():
+            yield
+            self._store.note(_note(self.partitions[at].kind, at), position.model_dump_json())
+        self._positions[at] = position
+
+    async def _labels(self, records: list[Record]) -> tuple[list[Label], int]:
+        self._met_unknown_field = False
         labels, problems = self._read_labels(records)
-        if problems or self._unknown_fields:  # they may be for a bundle that was announced a moment ago
-            await self._cards.refresh()
+        # They may be for a bundle that was announced a moment ago.
+        if (problems or self._met_unknown_field) and await self._cards.refresh_if_behind(self._cluster):
             labels, problems = self._read_labels(records)
         if problems:
             log.warning("Ignoring %d label records. The first is at %s", len(problems), problems[0])
         return labels, len(problems)
 
-    def _read_labels(self, records: list[Any]) -> tuple[list[Label], list[str]]:
+    def _read_labels(self, records: list[Record]) -> tuple[list[Label], list[str]]:
         for key, card in self._cards.known.items():
             self._readers[key] = self._readers.get(key) or LabelReader(card.spec)
         labels, problems = [], []
-        for record in (record for record in records if record.value is not None):
+        for record in records:
             try:
-                labels += self._read_record(parse_object(record.value))
+                labels += [] if record.value is None else self._read_record(parse_object(record.value))
             except BadCell as problem:
                 problems.append(f"{place(record)}: {problem}")
         return labels, problems
@@ -103,7 +142,7 @@ class Intake:
                 return labels
         if not understood:
             raise problems[0]
-        self._unknown_fields.update(fields)
+        self._met_unknown_field = True
         return labels
 
 
@@ -123,10 +162,14 @@ def _scores(card: Card, run: Run) -> Scores:
     )
 
 
-def _origins(records: list[Any]) -> dict[str, list[int]]:
+def _origins(records: list[Record]) -> dict[str, list[int]]:
     """Dead letters' offsets in the input, by its partition."""
     origins = defaultdict(list)
     for headers in (dict(record.headers) for record in records):
         if (offset := headers.get("offset") or b"").isdigit():
             origins[repr(headers.get("partition"))].append(int(offset))
     return origins
+
+
+def _note(kind: TopicKind, at: TopicPartition) -> str:
+    return f"position in {kind}, partition {at.partition}"

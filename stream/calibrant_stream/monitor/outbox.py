@@ -1,59 +1,82 @@
-"""Delivering alerts from the monitor's state, in order and at least once."""
+"""Delivering alerts from the monitor's store, at least once. One that fails holds up only the rest of its episode."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
-from typing import Literal
 
 import aiohttp
 import orjson
+from prometheus_client import Counter
 
-from calibrant_models.drift.store import State
+from calibrant_models.drift.store import Alert, Delivery, Store
 from calibrant_stream.config import Kafka
-from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, new_producer, running
+from calibrant_stream.kafka.clients import REFUSALS, TRANSIENT_ERRORS, new_producer, running
 
 log = logging.getLogger(__name__)
+Send = Callable[[Alert], Awaitable[None]]
 LOOK_EVERY_S = 0.2
 LONGEST_RETRY_S = 60
 SEND_WITHIN_S = 15
+REFUSING_STATUSES = (400, 413, 415, 422)  # they object to the alert itself, so sending it again cannot help
 
 
-async def publish_alerts(state: State, kafka: Kafka) -> None:
-    async def send(id_: str, content: bytes) -> None:
-        async with running(new_producer(kafka)) as producer:
-            await producer.send_and_wait(kafka.topic("alerts"), content, orjson.loads(content)["episode"].encode())
-        log.info("Alert %s: %s", id_, orjson.loads(content)["message"])
-
-    await _deliver(state, "published", send)
-
-
-async def post_alerts(state: State, url: str) -> None:
-    async def send(id_: str, content: bytes) -> None:
-        headers = {"Content-Type": "application/json", "Idempotency-Key": id_}
-        async with aiohttp.request("POST", url, data=content, headers=headers, allow_redirects=False) as response:
-            if response.status >= 300:
-                raise _Refused(f"status {response.status}")
-
-    await _deliver(state, "posted", send)
-
-
-class _Refused(OSError):
+class _Failed(OSError):
     """Unlike aiohttp's own errors, its message does not hold the address, which may be a secret."""
 
 
-async def _deliver(
-    state: State, done: Literal["published", "posted"], send: Callable[[str, bytes], Awaitable[None]]
-) -> None:
-    pause_s = LOOK_EVERY_S
+class _Refused(_Failed):
+    """For good."""
+
+
+def to_topic(kafka: Kafka) -> Send:
+    async def send(alert: Alert) -> None:
+        content = orjson.loads(alert.json)
+        try:
+            async with running(new_producer(kafka)) as producer:
+                await producer.send_and_wait(kafka.topic("alerts"), alert.json, content["episode"].encode())
+        except REFUSALS as error:
+            raise _Failed(f"{kafka.topic('alerts')} answers {type(error).__name__}") from None
+        log.info("Alert %s: %s", alert.id, content["message"])
+
+    return send
+
+
+def to_webhook(url: str) -> Send:
+    async def send(alert: Alert) -> None:
+        headers = {"Content-Type": "application/json", "Idempotency-Key": alert.id}
+        async with aiohttp.request("POST", url, data=alert.json, headers=headers, allow_redirects=False) as response:
+            if response.status >= 300:
+                raise (_Refused if response.status in REFUSING_STATUSES else _Failed)(f"status {response.status}")
+
+    return send
+
+
+async def deliver(store: Store, delivery: Delivery, send: Send, failures: Counter) -> None:
+    retries: dict[str, tuple[float, float]] = {}  # by episode: its last pause, and when that ends
     while True:
-        await asyncio.sleep(pause_s)
-        for number, id_, content in state.all(f"SELECT n, id, json FROM alerts WHERE NOT {done} ORDER BY n"):
+        await asyncio.sleep(LOOK_EVERY_S)
+        waiting = set()
+        for alert in store.undelivered(delivery):
+            episode = orjson.loads(alert.json)["episode"]
+            pause_s, due = retries.get(episode, (LOOK_EVERY_S, 0))
+            if episode in waiting or time.monotonic() < due:
+                waiting.add(episode)
+                continue
             try:
-                await asyncio.wait_for(send(id_, content), SEND_WITHIN_S)
+                await asyncio.wait_for(send(alert), SEND_WITHIN_S)
+            except _Refused as refusal:
+                failures.inc()
+                log.error("The webhook refused alert %s with %s. It is not posted again", alert.id, refusal)
             except (*TRANSIENT_ERRORS, aiohttp.ClientError) as error:
-                pause_s = min(2 * pause_s, LONGEST_RETRY_S)
-                reason = error if isinstance(error, _Refused) else type(error).__name__
-                log.warning("Alert %s is not %s yet (%s). Trying again in %.1f s", id_, done, reason, pause_s)
-                break
-            state.db.execute(f"UPDATE alerts SET {done} = 1 WHERE n = ?", (number,))
-            pause_s = LOOK_EVERY_S
+                failures.inc()
+                pause_s, reason = (
+                    min(2 * pause_s, LONGEST_RETRY_S),
+                    error if isinstance(error, _Failed) else type(error).__name__,
+                )
+                log.warning("Alert %s is not %s yet (%s). Trying again in %.1f s", alert.id, delivery, reason, pause_s)
+                retries[episode] = (pause_s, time.monotonic() + pause_s)
+                waiting.add(episode)
+                continue
+            store.mark_delivered(alert, delivery)
+            retries.pop(episode, None)

@@ -2,69 +2,101 @@
 
 import asyncio
 import logging
-import tempfile
+import math
 import time
-from collections import deque
-from contextlib import closing
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from contextlib import closing, suppress
+from functools import partial
+from typing import NamedTuple
 
-from aiokafka import TopicPartition
-
+from calibrant_models.drift.alerts import KINDS
 from calibrant_models.drift.monitor import Monitor
-from calibrant_models.drift.overview import Overview, overview
-from calibrant_models.drift.store import State
-from calibrant_models.drift.upkeep import forget, record_history
-from calibrant_models.files import lock_or_refuse
-from calibrant_stream.kafka.access import check_group
+from calibrant_models.drift.overview import COUNTS, Overview, overview
+from calibrant_models.drift.store import STORE_ERRORS, Store, explain_failure
+from calibrant_stream.config import Role
 from calibrant_stream.kafka.cards import Cards
-from calibrant_stream.kafka.clients import attempt_to_close
-from calibrant_stream.kafka.topics import Topics
-from calibrant_stream.monitor.faust_patches import BatchApp
-from calibrant_stream.monitor.intake import KINDS, Intake
-from calibrant_stream.monitor.outbox import post_alerts, publish_alerts
-from calibrant_stream.runtime.lifecycle import Context, keep_working
+from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
+from calibrant_stream.kafka.cluster import Cluster
+from calibrant_stream.kafka.topics import INPUTS, Topics
+from calibrant_stream.monitor.faust_patches import run_agent
+from calibrant_stream.monitor.intake import Intake, alert_on_gaps, stored_positions
+from calibrant_stream.monitor.outbox import deliver, to_topic, to_webhook
+from calibrant_stream.monitor.roles import RoleState, RoleWatch
+from calibrant_stream.monitor.state_file import FileChanged, StateFile
+from calibrant_stream.runtime.lifecycle import CHECK_EVERY_S, Context, Lifecycle
 from calibrant_stream.runtime.tasks import until_first
 
 log = logging.getLogger(__name__)
 UPKEEP_EVERY_S = 2
 FORGET_EVERY_S = 60
 MOST_UPKEEP_SHARE = 0.05  # of the time, however large the windows are
+RETRY_FILE_AFTER_S = 3
+FILE_SOUND_AFTER_S = 6
 FLOW_POINTS = 600
 
 
 class Flow(NamedTuple):
     time: float
     records_per_s: float
-    lag: int
+    scorer_lag: float  # NaN while unknown
 
 
 class MonitorRole:
     def __init__(self, context: Context) -> None:
-        self._context, self._settings = context, context.config.monitor
+        self.context, self._settings = context, context.config.monitor
         self.flow: deque[Flow] = deque(maxlen=FLOW_POINTS)
-        self.overview = Overview(None, {}, [], [])
-        self._lags: dict[TopicPartition, int] = {}
+        self.overview, self.updated, self.notice = Overview(), time.time(), ""
+        self._file, self._lifecycle = StateFile(self._settings.state), Lifecycle(context)
+        self._others = [RoleWatch("scorer"), RoleWatch("sink")]
         gauge = context.endpoints.gauge
-        self._counts = gauge("count", "What the state has counted, over all restarts", "what")
+        self._tallies = gauge("tally", "What the monitor's file has counted, over all restarts", "what")
         self._figures = gauge("window", "A figure of a variable's window of labels", "bundle", "variable", "figure")
         self._open = gauge("open_alerts", "Alerts that are raised and not cleared", "kind")
+        self._backlogs = gauge("backlog_records", "Another role's lag, measured even while it is stopped", "role")
+        self._failures = context.endpoints.counter(
+            "alert_failures", "Failed tries to deliver an alert", "target", ("topic", "webhook")
+        )
+        self._export()
+
+    @property
+    def roles(self) -> dict[Role, RoleState]:
+        return {**{watch.role: watch.state for watch in self._others}, "monitor": RoleState(self._lifecycle.lag)}
 
     async def run(self) -> None:
-        path = self._settings.state
-        lock = lock_or_refuse(Path(f"{path}.lock"), f"Another monitor is using {path}. The monitor is one worker.")
-        with lock, closing(State(path)) as state:
-            webhook = self._settings.webhook
-            await until_first(
-                keep_working(self._context, lambda topics: self._work(state, topics)),
-                self._keep_up(state),
-                publish_alerts(state, self._context.config.kafka),
-                *([post_alerts(state, webhook.get_secret_value())] if webhook else []),
-            )
+        """Trouble with its file is waited out. If it exited, `calibrant run` would stop the scorer too."""
+        endpoints, pause_s = self.context.endpoints, 0
+        while await self.context.pause(pause_s):
+            try:
+                async with self._file.open() as store:
+                    await self._run_with(store)
+            except FileChanged:
+                pause_s = 0
+            except (*STORE_ERRORS, OSError) as error:
+                if (trouble := explain_failure(self._file.path, error)) != endpoints.trouble:
+                    log.error("%s", trouble)
+                endpoints.trouble, pause_s = trouble, RETRY_FILE_AFTER_S
 
-    async def _work(self, state: State, topics: Topics) -> None:
-        context, cards = self._context, Cards(self._context.config.kafka, topics["bundles"])
-        await check_group(context.config.kafka, "monitor")  # refused its group, Faust would wait in silence
+    async def _run_with(self, store: Store) -> None:
+        monitor, webhook = Monitor(store, self._settings), self._settings.webhook
+        self._lifecycle = Lifecycle(self.context, partial(stored_positions, store))
+        jobs = [self._lifecycle.run(partial(self._work, monitor)), self._keep_up(monitor), self._watch_others(monitor)]
+        jobs.append(deliver(store, "published", to_topic(self.context.config.kafka), self._failures.labels("topic")))
+        if webhook:
+            jobs.append(
+                deliver(store, "posted", to_webhook(webhook.get_secret_value()), self._failures.labels("webhook"))
+            )
+        await until_first(*jobs)
+
+    async def _work(self, monitor: Monitor, cluster: Cluster, topics: Topics) -> None:
+        context, cards = self.context, Cards(cluster.kafka)
+        intake = Intake(context, monitor, cluster, topics, cards)
+        # Asking also shows that the group is allowed. Refused it, Faust would wait in silence.
+        if await cluster.committed(cluster.kafka.group("monitor"), intake.partitions) and not intake.positions():
+            self.notice = (
+                f"{self._file.path} is new, though a monitor has run before. It is being rebuilt from what the topics "
+                "still hold. To keep older labels and alerts, stop the monitor and put back a copy of the old file."
+            )
+            log.warning("%s", self.notice)
         await cards.refresh()
         if not cards.known:
             log.info("Waiting for a scorer to announce its bundle")
@@ -72,58 +104,61 @@ class MonitorRole:
             if not await context.pause(0.5):
                 return
             await cards.refresh()
-        intake = Intake(Monitor(state, self._settings), topics, cards)
-        failure: asyncio.Future[None] = asyncio.Future()
+        sources = [topics[kind] for kind in INPUTS["monitor"]]
+        await until_first(run_agent(context, sources, intake), self._follow_cards(monitor, cluster, cards))
 
-        async def agent(stream: Any) -> None:
-            app.backlog = stream.channel.queue.qsize
-            try:
-                async for fetched in stream:
-                    if not await intake.take(fetched):
-                        await app.consumer.perform_seek()
-                    self._lags[fetched.partition] = max(fetched.end - fetched.records[-1].offset - 2, 0)
-            except Exception as error:  # Faust would restart the agent, and go on without that batch
-                failure.set_exception(error)
-                await asyncio.Future()
+    async def _follow_cards(self, monitor: Monitor, cluster: Cluster, cards: Cards) -> None:
+        """A swap shows even when no record follows it."""
+        while True:
+            with monitor.store.transaction():
+                monitor.observe_bundle(cards.newest, cards.announced_at)
+            await asyncio.sleep(CHECK_EVERY_S)
+            await cards.refresh_if_behind(cluster)
 
-        async def until_stopped() -> None:
-            await app.start()
-            while await context.pause(0.2):
-                await app.raise_if_broken()
-                context.endpoints.working = bool(app.consumer.assignment())
+    async def _watch_others(self, monitor: Monitor) -> None:
+        with closing(Cluster(self.context.config.kafka, patience_s=CHECK_EVERY_S)) as cluster:
+            while True:
+                for watch in self._others:
+                    with suppress(*TRANSIENT_ERRORS):  # the lifecycle's own watch reports an outage
+                        await watch.update(cluster)
+                    if lag := watch.state.lag:
+                        with monitor.store.transaction():
+                            alert_on_gaps(
+                                monitor, watch.role, [gap for at in lag.positions.values() for gap in at.gaps]
+                            )
+                await asyncio.sleep(CHECK_EVERY_S)
 
-        with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
-            app = BatchApp(context.config.kafka, [topics[kind] for kind in KINDS], intake.offsets, scratch)
-            app.agent(app.batches(), name="monitor")(agent)
-            app.finalize()
-            try:
-                await until_first(until_stopped(), failure)
-            finally:
-                await attempt_to_close(app.stop())
-
-    async def _keep_up(self, state: State) -> None:
-        last, records, forgotten = time.time(), state.count("records"), 0.0
+    async def _keep_up(self, monitor: Monitor) -> None:
+        store, forgotten, opened = monitor.store, 0.0, time.time()
+        last, records = opened, store.count("records")
         while True:
             began = time.time()
-            with state.transaction():
-                record_history(state, self._settings)
+            self._file.raise_if_changed()
+            with store.transaction():
+                monitor.record_history()
                 if began - forgotten >= FORGET_EVERY_S:
-                    forget(state, self._settings, forgotten := began)
-            self.overview = overview(state, self._settings.window)
-            now = self.overview.counts["records"]
-            self.flow.append(Flow(began, (now - records) / max(began - last, UPKEEP_EVERY_S), sum(self._lags.values())))
+                    monitor.forget(forgotten := began)
+            self.overview, self.updated = overview(store, self._settings), began
+            now, lag = self.overview.counts["records"], self.roles["scorer"].lag
+            self.flow.append(
+                Flow(began, (now - records) / max(began - last, UPKEEP_EVERY_S), lag.offsets if lag else math.nan)
+            )
             last, records = began, now
             self._export()
+            if began - opened >= FILE_SOUND_AFTER_S:
+                self.context.endpoints.trouble = None
             await asyncio.sleep(max(UPKEEP_EVERY_S, (time.time() - began) / MOST_UPKEEP_SHARE))
 
     def _export(self) -> None:
-        self._context.endpoints.lag.set(self.flow[-1].lag)
-        for what, count in self.overview.counts.items():
-            self._counts.labels(what).set(count)
+        for what, count in (dict.fromkeys(COUNTS, 0) | self.overview.counts).items():
+            self._tallies.labels(what).set(count)
         self._figures.clear()
-        for track in self.overview.tracks:
-            for figure, value in (track.figures.numbers() | {"label_coverage": track.coverage}).items():
+        for each in self.overview.measured:
+            for figure, value in (each.figures.numbers() | {"label_coverage": each.coverage}).items():
                 if value is not None:
-                    self._figures.labels(track.bundle, track.variable, figure).set(value)
-        for kind in ("calibration", "scores"):
-            self._open.labels(kind).set(sum(alert["open"] and alert["kind"] == kind for alert in self.overview.alerts))
+                    self._figures.labels(each.bundle, each.variable, figure).set(value)
+        kinds = Counter(episode.raised["kind"] for episode in self.overview.open)
+        for kind in KINDS:
+            self._open.labels(kind).set(kinds[kind])
+        for watch in self._others:
+            self._backlogs.labels(watch.role).set(watch.state.lag.offsets if watch.state.lag else math.nan)

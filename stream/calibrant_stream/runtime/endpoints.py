@@ -2,8 +2,11 @@
 
 import ipaddress
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import get_args
 
 from aiohttp import web
 from prometheus_client import (
@@ -13,11 +16,14 @@ from prometheus_client import (
     Gauge,
     Histogram,
     ProcessCollector,
+    disable_created_metrics,
     generate_latest,
 )
 
 from calibrant_models.errors import UserError
 from calibrant_stream.config import Role
+from calibrant_stream.kafka.backlog import Lag
+from calibrant_stream.kafka.positions import Cause
 
 log = logging.getLogger(__name__)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -28,7 +34,9 @@ class Endpoints:
     def __init__(self, role: Role) -> None:
         self.role = role
         self.working = False  # in its group, and able to do its job
-        self.connected = False
+        self.connected, self.last_connected = False, time.time()
+        self.hanging: list[str] = []  # transactions that hold it up
+        self.trouble: str | None = None  # anything else that does
         self.routes: dict[str, Handler] = {
             "/metrics": self._metrics,
             "/healthz": self._health,
@@ -36,11 +44,29 @@ class Endpoints:
         }
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self.lag = self.gauge("lag_records", "Offsets between this role and the end of its partitions")
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.restarts = self.counter("restarts", "Times that the role started over after a passing fault")
+        self.gaps = self.counter("gaps", "Runs of offsets that Kafka was found to have lost", "cause", get_args(Cause))
+        self._lag = self.gauge("lag_records", "Offsets between what the role has committed and the ends of its topics")
+        self._lag.set(math.nan)
+        self.gauge("ready", "1 if the role can do its job").set_function(lambda: self.ready)
+        self.gauge("hanging_transactions", "Open past their time-out").set_function(lambda: len(self.hanging))
 
-    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, "calibrant", self.role, registry=self._registry)
+    @property
+    def ready(self) -> bool:
+        return self.working and self.connected and not self.hanging and not self.trouble
+
+    def show_lag(self, lag: Lag) -> None:
+        self.connected, self.last_connected = True, time.time()
+        self._lag.set(lag.offsets)
+        self.hanging = [transaction.describe() for transaction in lag.hanging]
+
+    def counter(self, name: str, meaning: str, label: str | None = None, values: Sequence[str] = ()) -> Counter:
+        """Each of the label's values starts at 0. Prometheus would miss the rise that created it."""
+        counter = Counter(name, meaning, [label] if label else [], "calibrant", self.role, registry=self._registry)
+        for value in values:
+            counter.labels(value)
+        return counter
 
     def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(name, meaning, labels, "calibrant", self.role, registry=self._registry)
@@ -77,8 +103,9 @@ class Endpoints:
         return web.Response(text="alive\n")
 
     async def _readiness(self, request: web.Request) -> web.Response:
-        ready = self.working and self.connected
-        return web.Response(text="ready\n" if ready else "not ready\n", status=200 if ready else 503)
+        if self.ready:
+            return web.Response(text="ready\n")
+        return web.Response(text="\n".join(["not ready", *self.hanging, self.trouble or ""]), status=503)
 
 
 @web.middleware

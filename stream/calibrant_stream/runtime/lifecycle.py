@@ -6,24 +6,27 @@ Starting over is always safe, because each role resumes from what it has durably
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from aiokafka import TopicPartition
+
 from calibrant_stream.config import Config
-from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
+from calibrant_stream.kafka.access import REPAIR
+from calibrant_stream.kafka.backlog import Backlog, Lag
+from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, StartOver
+from calibrant_stream.kafka.cluster import Cluster
+from calibrant_stream.kafka.positions import Gap, Position
 from calibrant_stream.kafka.topics import NEEDS, Topics, explain_refusal, prepare_topics
 from calibrant_stream.runtime.endpoints import Endpoints
 from calibrant_stream.runtime.tasks import until_first
 
 log = logging.getLogger(__name__)
-CHECK_EVERY_S = 3
+CHECK_EVERY_S = 2
 LONGEST_PAUSE_S = 8
 DRAIN_WITHIN_S = 25
-
-
-class StartOver(ConnectionError):
-    """What the role knew of the cluster, or of its place in it, no longer holds."""
+Positions = Callable[[Topics], Mapping[TopicPartition, Position]]
 
 
 @dataclass(frozen=True)
@@ -38,45 +41,70 @@ class Context:
             await asyncio.wait_for(self.stop.wait(), seconds)
         return not self.stop.is_set()
 
+    def report(self, gaps: list[Gap]) -> None:
+        for gap in gaps:
+            log.error("%s", gap.describe(self.endpoints.role))
+            self.endpoints.gaps.labels(gap.cause).inc()
 
-async def keep_working(context: Context, work: Callable[[Topics], Awaitable[None]]) -> None:
-    kafka, endpoints, pause_s = context.config.kafka, context.endpoints, 0.0
-    while await context.pause(pause_s):
+
+class Lifecycle:
+    """`positions` gives the role's own, if they are not those of its group."""
+
+    def __init__(self, context: Context, positions: Positions | None = None) -> None:
+        self._context, self._endpoints, self._kafka = context, context.endpoints, context.config.kafka
+        self._positions, self._needs = positions, NEEDS[context.endpoints.role]
+        self._topics: Topics = {}
+        self.lag: Lag | None = None
+
+    async def run(self, work: Callable[[Cluster, Topics], Awaitable[None]]) -> None:
+        await until_first(self._keep_working(work), self._watch(), self._drain_deadline())
+
+    async def _keep_working(self, work: Callable[[Cluster, Topics], Awaitable[None]]) -> None:
+        pause_s = 0.0
+        while await self._context.pause(pause_s):
+            began = time.monotonic()
+            try:
+                with closing(Cluster(self._kafka)) as cluster:
+                    self._topics = topics = await prepare_topics(cluster, self._needs)
+                    self._endpoints.connected = True
+                    await until_first(work(cluster, topics), self._until_changed(topics))
+            except TRANSIENT_ERRORS as error:
+                if refusal := explain_refusal(error, self._kafka, self._endpoints.role):
+                    raise refusal from None
+                pause_s = 0.25 if time.monotonic() - began > 10 else min(2 * pause_s + 0.25, LONGEST_PAUSE_S)
+                self._endpoints.restarts.inc()
+                log.warning("Starting over in %.1f s, from what is committed: %s", pause_s, str(error) or repr(error))
+            finally:
+                self._endpoints.working = False
+
+    async def _until_changed(self, topics: Topics) -> None:
+        while self._topics == topics:
+            await asyncio.sleep(0.2)
+        raise StartOver("a topic was made anew, or has more partitions")
+
+    async def _watch(self) -> None:
+        """Beside the work and not in it, so that what it reports stays true while the work is stuck."""
+        endpoints, backlog = self._endpoints, Backlog(self._endpoints.role)
+        with closing(Cluster(self._kafka, patience_s=CHECK_EVERY_S)) as cluster:
+            while True:
+                await asyncio.sleep(CHECK_EVERY_S if self.lag or not endpoints.connected else 0.2)
+                try:
+                    self._topics = topics = await prepare_topics(cluster, self._needs)
+                    lag = await backlog.measure(cluster, topics, self._positions(topics) if self._positions else None)
+                except TRANSIENT_ERRORS as error:
+                    if endpoints.connected:
+                        log.warning("Waiting for Kafka: %s", str(error) or repr(error))
+                    endpoints.connected = False
+                    continue
+                for transaction in set(lag.hanging) - set(self.lag.hanging if self.lag else ()):
+                    log.error("%s %s", transaction.describe(), REPAIR)
+                self.lag = lag
+                endpoints.show_lag(lag)
+
+    async def _drain_deadline(self) -> None:
+        await self._context.stop.wait()
         began = time.monotonic()
-        try:
-            topics = await prepare_topics(kafka, NEEDS[endpoints.role])
-            await until_first(work(topics), _watch_cluster(context, topics), _drain_deadline(context))
-        except TRANSIENT_ERRORS as error:
-            if refusal := explain_refusal(error, kafka, endpoints.role):
-                raise refusal from None
-            pause_s = 0.25 if time.monotonic() - began > 60 else min(2 * pause_s + 0.25, LONGEST_PAUSE_S)
-            endpoints.restarts.inc()
-            log.warning("Starting over in %.1f s, with nothing lost: %s", pause_s, str(error) or repr(error))
-        finally:
-            endpoints.working = False
-
-
-async def _watch_cluster(context: Context, topics: Topics) -> None:
-    endpoints = context.endpoints
-    endpoints.connected = True
-    while True:
-        await asyncio.sleep(CHECK_EVERY_S)
-        try:
-            now = await prepare_topics(context.config.kafka, NEEDS[endpoints.role])
-        except TRANSIENT_ERRORS as error:
-            if endpoints.connected:
-                log.warning("Waiting for Kafka: %s", error)
-            endpoints.connected = False
-            continue
-        endpoints.connected = True
-        if now != topics:
-            raise StartOver("a topic was made anew, or has more partitions")
-
-
-async def _drain_deadline(context: Context) -> None:
-    await context.stop.wait()
-    began = time.monotonic()
-    while context.endpoints.connected and time.monotonic() - began < DRAIN_WITHIN_S:
-        await asyncio.sleep(0.2)
-    await asyncio.sleep(1)
-    log.warning("Stopping before all work in hand was committed. It will be done again.")
+        while self._endpoints.connected and not self._endpoints.hanging and time.monotonic() - began < DRAIN_WITHIN_S:
+            await asyncio.sleep(0.2)
+        await asyncio.sleep(1)
+        log.warning("Stopping before all work in hand was committed. It will be done again.")

@@ -1,12 +1,10 @@
-"""From a micro-batch of input records to what must be committed for it. It runs off the event loop."""
+"""Gathering input records into a micro-batch, and turning that into what must be committed for it."""
 
 import logging
+import time
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import chain, starmap
-from typing import Any
-
-from aiokafka import TopicPartition
+from itertools import starmap
 
 from calibrant_models.scoring import Model
 from calibrant_models.status import STATUS_NAMES
@@ -15,31 +13,60 @@ from calibrant_models.tables.json_rows import json_rows
 from calibrant_models.tables.reports import Reports
 from calibrant_stream.codecs.calibrated import record_headers
 from calibrant_stream.codecs.narratives import NarrativeReader
-from calibrant_stream.codecs.records import Outgoing, dead_letter, place
+from calibrant_stream.codecs.records import Outgoing, Record, dead_letter, place
 from calibrant_stream.config import Scorer
+from calibrant_stream.kafka.membership import Membership
+from calibrant_stream.kafka.positions import Fetched
 
 log = logging.getLogger(__name__)
-Batch = dict[TopicPartition, list[Any]]
+IDLE_POLL_S = 0.25
+MOST_BATCH_BYTES = 16 * 2**20
+USUAL_RECORD_BYTES = 256  # compressed
+LEAST_HOLD_MS, MOST_HOLD_MS = 10, 50  # an idle scorer fetches once a hold
 
 
 @dataclass(frozen=True)
 class Result:
-    next_offsets: dict[TopicPartition, int]
     calibrated: list[Outgoing] = field(default_factory=list)
     dead_letters: list[Outgoing] = field(default_factory=list)
     outcomes: Counter[str] = field(default_factory=Counter)
-    scored_until_us: int = 0  # later than any of its `scored_at`
 
-    def reject(self, record: Any, reason: str) -> None:
+    def reject(self, record: Record, reason: str) -> None:
         self.dead_letters.append(dead_letter(record, reason))
         self.outcomes["dead_letter"] += 1
 
 
-def score_batch(model: Model, settings: Scorer, batch: Batch, scored_at_us: int) -> Result:
-    offsets = {partition: records[-1].offset + 1 for partition, records in batch.items()}
-    result = Result(offsets, scored_until_us=scored_at_us + sum(map(len, batch.values())))
-    reader, rows, readable = NarrativeReader(model.card, settings), [], []
-    for record in chain.from_iterable(batch.values()):
+def fetch_settings(settings: Scorer) -> dict[str, int]:
+    """The broker does the first part of a batch's waiting. Answering for each record would cost a tenth of a core."""
+    if not (hold_ms := _hold_ms(settings)):
+        return {}
+    return {"fetch_max_wait_ms": hold_ms, "fetch_min_bytes": (settings.batch_size - 1) * USUAL_RECORD_BYTES + 1}
+
+
+async def gather(member: Membership, settings: Scorer) -> list[Fetched]:
+    """Until the batch is full or its first record has waited for the deadline. Empty if nothing came for a while."""
+    batch = latest = await member.poll(IDLE_POLL_S, settings.batch_size)
+    epoch, size = member.epoch, 0
+    deadline = time.monotonic() + (settings.deadline_ms - _hold_ms(settings)) / 1000
+    while 0 < (count := sum(len(fetched.records) for fetched in batch)) < settings.batch_size:
+        size += sum(record.serialized_value_size for fetched in latest for record in fetched.records)
+        if size > MOST_BATCH_BYTES or (left := deadline - time.monotonic()) <= 0:
+            break
+        latest = await member.poll(left, settings.batch_size - count)
+        if member.epoch != epoch:  # what came before the rebalance will be fetched again
+            return latest
+        batch = batch + latest
+    return batch
+
+
+def _hold_ms(settings: Scorer) -> int:
+    return min(int(settings.deadline_ms), MOST_HOLD_MS) if settings.deadline_ms >= LEAST_HOLD_MS else 0
+
+
+def score_batch(model: Model, settings: Scorer, records: list[Record], scored_at_us: int) -> Result:
+    """It runs off the event loop."""
+    result, reader, rows, readable = Result(), NarrativeReader(model.card, settings), [], []
+    for record in records:
         if record.value is None:
             result.outcomes["tombstone"] += 1
             continue

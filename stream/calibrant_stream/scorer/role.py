@@ -7,25 +7,37 @@ are busy, records gather in the consumer, and so batches grow with the load.
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaConsumer, TopicPartition
 
+from calibrant_models.errors import UserError
 from calibrant_models.scoring import CLOCK, Model
+from calibrant_models.status import STATUS_NAMES
+from calibrant_stream.config import TopicKind
 from calibrant_stream.kafka.cards import announce
 from calibrant_stream.kafka.clients import fence, new_consumer, new_producer, running
+from calibrant_stream.kafka.cluster import Cluster, Offsets
 from calibrant_stream.kafka.membership import Membership
-from calibrant_stream.kafka.offsets import commit_as_member, committed, committed_offset
-from calibrant_stream.kafka.topics import Topics
-from calibrant_stream.runtime.lifecycle import Context, keep_working
+from calibrant_stream.kafka.patches import commit_as_member
+from calibrant_stream.kafka.positions import Fetched, locate
+from calibrant_stream.kafka.topics import Topics, progress_topic
+from calibrant_stream.runtime.lifecycle import Context, Lifecycle
 from calibrant_stream.runtime.tasks import until_all, until_first
-from calibrant_stream.scorer.batches import Result, score_batch
-from calibrant_stream.scorer.gathering import fetch_settings, gather
-from calibrant_stream.scorer.transaction import commit
+from calibrant_stream.scorer.batches import Result, fetch_settings, gather, score_batch
+from calibrant_stream.scorer.checkpoints import (
+    Checkpoint,
+    Checkpoints,
+    group_checkpoints,
+    lasting_checkpoints,
+    start_new_group,
+)
+from calibrant_stream.scorer.outputs import settle_outputs, still_open
+from calibrant_stream.scorer.transaction import Committer, Limits, Oversized
 
 log = logging.getLogger(__name__)
 IN_FLIGHT = 3
@@ -43,87 +55,128 @@ class ModelSource(Protocol):
 class _Job:
     epoch: int
     began: float
+    batch: list[Fetched]
+    scored_until_us: int
     result: asyncio.Future[Result]
 
 
 class Scorer:
+    """What outlives a start over."""
+
     def __init__(self, context: Context, source: ModelSource) -> None:
-        self._context, self._source, self._kafka = context, source, context.config.kafka
-        self._settings = context.config.scorer
-        self._producer: Any = None
-        self._pool = ThreadPoolExecutor(IN_FLIGHT, "batch")
-        self._records = context.endpoints.counter("records", "Input records committed, by outcome", "outcome")
-        self._seconds = context.endpoints.histogram("batch_seconds", "From a batch's start to its commit")
+        self.context, self.source, self.pool = context, source, ThreadPoolExecutor(IN_FLIGHT, "batch")
+        self.limits: dict[TopicKind, Limits] = defaultdict(Limits)
+        outcomes = (*STATUS_NAMES, "dead_letter", "tombstone")
+        self.records = context.endpoints.counter("records", "Input records committed", "outcome", outcomes)
+        self.seconds = context.endpoints.histogram("batch_seconds", "From a batch's start to its commit")
+        self._started = False
 
     async def run(self) -> None:
-        await keep_working(self._context, self._work)
+        await Lifecycle(self.context).run(self._work)
 
-    async def _work(self, topics: Topics) -> None:
-        await announce(self._kafka, self._source.model.card)
-        if self._kafka.start == "latest":
-            await self._skip_history(topics)
-        consumer = new_consumer(self._kafka, "scorer", **fetch_settings(self._settings))
-        async with AsyncExitStack() as started, running(consumer):
-            resume = partial(self._take_over, consumer, started)
-            member = Membership(self._context, consumer, topics["narratives"].name, resume, started.aclose)
-            jobs: asyncio.Queue[_Job] = asyncio.Queue()
-            slots = asyncio.Semaphore(IN_FLIGHT)
-            await until_first(
-                self._fetch(member, jobs, slots), self._commit(member, topics, jobs, slots), self._source.follow()
-            )
+    async def _work(self, cluster: Cluster, topics: Topics) -> None:
+        try:
+            topics = topics | {"progress": await progress_topic(cluster)}
+        except UserError as lack:
+            log.warning("Progress is kept only in the group's offsets, which expire while no scorer runs. %s", lack)
+        if not self._started:
+            await start_new_group(cluster, topics)
+            self._started = True
+        consumer = new_consumer(cluster.kafka, "scorer", **fetch_settings(self.context.config.scorer))
+        async with AsyncExitStack() as producing, running(consumer):
+            session = _Session(self, cluster, topics, consumer, producing)
+            await until_first(session.fetch(), session.commit(), self.source.follow())
 
-    async def _take_over(
-        self, consumer: Any, started: AsyncExitStack, partitions: set[TopicPartition]
-    ) -> dict[TopicPartition, int]:
-        """Where each partition resumes.
 
-        A scorer commits under the transactional id of its first partition. Starting a producer under each of the
-        others ends whatever a dead scorer left open there, which would hold up readers until it timed out.
-        """
-        if not partitions:
-            return {}
-        own, *others = (self._kafka.transactional_id(each.partition) for each in sorted(partitions))
-        self._producer = new_producer(self._kafka, own)
-        await until_all(
-            started.enter_async_context(running(self._producer)), *(fence(self._kafka, id_) for id_ in others)
-        )
-        commit_as_member(self._producer, consumer)
-        found = {partition: await committed(consumer, partition) for partition in partitions}
-        clocks = [int(each.metadata) for each in found.values() if each and each.metadata.isdecimal()]
-        CLOCK.move_past(latest_us := max(clocks, default=0))
-        if (ahead_s := latest_us / 1e6 - time.time()) > CLOCK_SKEW_S:
-            log.warning("An earlier scorer's clock was %.0f s ahead. scored_at stays ahead, to keep its order", ahead_s)
-        return {partition: each.offset if each else 0 for partition, each in found.items()}
+class _Session:
+    """One consumer's time in the group."""
 
-    async def _fetch(self, member: Membership, jobs: asyncio.Queue[_Job], slots: asyncio.Semaphore) -> None:
-        while await slots.acquire() and not self._context.stop.is_set():
-            if not (batch := await gather(member, self._settings)):
-                slots.release()
-                continue
-            scored_at_us = CLOCK.reserve(sum(map(len, batch.values())))
-            result = self._pool.submit(score_batch, self._source.model, self._settings, batch, scored_at_us)
-            jobs.put_nowait(_Job(member.epoch, time.monotonic(), asyncio.wrap_future(result)))
-        await jobs.join()
+    _committer: Committer
 
-    async def _commit(
-        self, member: Membership, topics: Topics, jobs: asyncio.Queue[_Job], slots: asyncio.Semaphore
+    def __init__(
+        self, scorer: Scorer, cluster: Cluster, topics: Topics, consumer: AIOKafkaConsumer, producing: AsyncExitStack
     ) -> None:
+        self._scorer, self._context, self._kafka = scorer, scorer.context, cluster.kafka
+        self._cluster, self._topics, self._consumer, self._producing = cluster, topics, consumer, producing
+        self._member = Membership(consumer, topics["narratives"].name, self._take_over, producing.aclose)
+        self._checkpoints: Checkpoints = {}
+        self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
+        self._slots = asyncio.Semaphore(IN_FLIGHT)
+
+    async def fetch(self) -> None:
+        settings = self._context.config.scorer
+        while await self._slots.acquire() and not self._context.stop.is_set():
+            if not (batch := await gather(self._member, settings)):
+                self._slots.release()
+                continue
+            records = [record for fetched in batch for record in fetched.records]
+            began_us = CLOCK.reserve(len(records))
+            result = asyncio.wrap_future(
+                self._scorer.pool.submit(score_batch, self._scorer.source.model, settings, records, began_us)
+            )
+            self._jobs.put_nowait(_Job(self._member.epoch, time.monotonic(), batch, began_us + len(records), result))
+        await self._jobs.join()
+
+    async def commit(self) -> None:
+        member = self._member
         while True:
-            job = await jobs.get()
+            job = await self._jobs.get()
             result = await job.result
             async with member.lock:
-                if job.epoch == member.epoch:
-                    await commit(self._producer, topics, self._kafka.group("scorer"), result)
-                    self._seconds.observe(time.monotonic() - job.began)
-                    for outcome, count in result.outcomes.items():
-                        self._records.labels(outcome).inc(count)
-            slots.release()
-            jobs.task_done()
+                written = await self._commit(job, result) if job.epoch == member.epoch else {}
+            self._slots.release()
+            self._jobs.task_done()
+            if written and await still_open(self._cluster, written) and job.epoch == member.epoch:
+                member.resume_again()
 
-    async def _skip_history(self, topics: Topics) -> None:
-        """Commit a new group's starting point at once, so that a crash cannot move it past unread records."""
-        partitions = [TopicPartition(topics["narratives"].name, n) for n in range(topics["narratives"].partitions)]
-        async with running(new_consumer(self._kafka, "scorer")) as consumer:
-            consumer.assign(partitions)
-            if {await committed_offset(consumer, partition, stable=False) for partition in partitions} == {None}:
-                await consumer.commit(await consumer.end_offsets(partitions))
+    async def _commit(self, job: _Job, result: Result) -> Offsets:
+        reached: Checkpoints = {}
+        for fetched in job.batch:
+            before = reached.get(fetched.partition) or self._checkpoints[fetched.partition]
+            reached[fetched.partition] = before.past(fetched).model_copy(update={"clock_us": job.scored_until_us})
+        try:
+            written = await self._committer.commit(result, reached)
+        except Oversized as refusal:
+            log.warning("Sending less at a time, as %s", refusal.args[0])
+            self._member.resume_again()
+            return {}
+        self._checkpoints |= reached
+        self._scorer.seconds.observe(time.monotonic() - job.began)
+        for outcome, count in result.outcomes.items():
+            self._scorer.records.labels(outcome).inc(count)
+        return written
+
+    async def _take_over(self, partitions: set[TopicPartition]) -> Offsets:
+        """Where each partition resumes.
+
+        A scorer commits under the transactional id of its first partition. Fencing each of its partitions' ids ends
+        whatever a dead scorer left open there, which would hold up readers until it timed out.
+        """
+        kafka, endpoints = self._kafka, self._context.endpoints
+        endpoints.working, self._checkpoints = False, {}
+        await announce(kafka, self._scorer.source.model.card)
+        if ids := [kafka.transactional_id(each.partition) for each in sorted(partitions)]:
+            await until_all(*(fence(kafka, id_) for id_ in ids))
+            self._checkpoints = await self._recover(partitions)
+            producer = await self._producing.enter_async_context(running(new_producer(kafka, ids[0])))
+            commit_as_member(producer, self._consumer)
+            self._committer = Committer(kafka, producer, ids[0], self._topics, self._scorer.limits)
+            await self._committer.commit(Result(), self._checkpoints)
+        endpoints.working = True
+        return {partition: checkpoint.offset for partition, checkpoint in self._checkpoints.items()}
+
+    async def _recover(self, partitions: set[TopicPartition]) -> Checkpoints:
+        found = await group_checkpoints(self._cluster, partitions)
+        lost_outputs = await settle_outputs(self._cluster, self._topics, found.values())
+        self._context.report(lost_outputs)
+        if partitions - found.keys():
+            found = await lasting_checkpoints(self._kafka, self._topics) | found
+        CLOCK.move_past(latest_us := max((each.clock_us for each in found.values()), default=0))
+        if (ahead_s := latest_us / 1e6 - time.time()) > CLOCK_SKEW_S:
+            log.warning("An earlier scorer's clock was %.0f s ahead. scored_at stays ahead, to keep its order", ahead_s)
+        located = {}
+        for at in sorted(partitions):
+            checkpoint = found.get(at, Checkpoint()).noting(lost_outputs)
+            located[at], gaps = await locate(self._cluster, self._topics["narratives"], at.partition, checkpoint)
+            self._context.report(gaps)
+        return located

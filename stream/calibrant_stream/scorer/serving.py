@@ -26,7 +26,7 @@ class Serving:
     def __init__(self, context: Context, config_path: Path) -> None:
         self._context, self._config_path = context, config_path
         self._seen = self._fingerprint()
-        self._swaps = context.endpoints.counter("swaps", "New bundles or policies, by outcome", "outcome")
+        self._swaps = context.endpoints.counter("swaps", "New bundles or policies", "outcome", ("taken", "refused"))
         self.model = _load(context.config, None)
 
     async def follow(self) -> None:

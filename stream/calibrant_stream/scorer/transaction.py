@@ -1,46 +1,137 @@
-"""The scorer's one commit routine: a batch's outputs and its offsets become visible together, or not at all."""
+"""The scorer's one commit routine: a batch's outputs and its checkpoints become visible together, or not at all."""
 
 import asyncio
 from collections import defaultdict
-from typing import Any
+from dataclasses import dataclass
 
-from aiokafka.errors import IllegalOperation, KafkaError
+from aiokafka import AIOKafkaProducer, TopicPartition
+from aiokafka.errors import IllegalOperation, KafkaError, OffsetMetadataTooLargeError
 from aiokafka.partitioner import murmur2
+from aiokafka.structs import RecordMetadata
 
-from calibrant_stream.codecs.records import Outgoing
-from calibrant_stream.kafka.topics import Topic, Topics
+from calibrant_models.errors import UserError
+from calibrant_stream.codecs.records import MOST_RECORD_BYTES, Outgoing, cut_to
+from calibrant_stream.config import Kafka, TopicKind
+from calibrant_stream.kafka.clients import PRODUCE_BATCH_BYTES, REFUSALS, TOO_LARGE, refusal_error
+from calibrant_stream.kafka.cluster import Offsets
+from calibrant_stream.kafka.patches import new_batch
+from calibrant_stream.kafka.topics import Topics
 from calibrant_stream.scorer.batches import Result
+from calibrant_stream.scorer.checkpoints import Checkpoints, progress_records
 
 COMMIT_WITHIN_S = 45  # below the broker's own limit on a transaction, 60 s
+SMALLEST_LETTER_BYTES = 400
+WRITTEN_KEPT = 64  # partitions, as a checkpoint's size is limited
 
 
-async def commit(producer: Any, topics: Topics, group: str, result: Result) -> None:
-    """After a failure the producer must be dropped. Starting the next one aborts what this one left open."""
-    try:
-        async with asyncio.timeout(COMMIT_WITHIN_S):
-            await producer.begin_transaction()
-            deliveries = await _send(producer, topics["calibrated"], result.calibrated)
-            deliveries += await _send(producer, topics["dead_letters"], result.dead_letters)
-            # With the offset goes the clock, so that whoever resumes here stamps amendments later still.
-            offsets = {each: (offset, str(result.scored_until_us)) for each, offset in result.next_offsets.items()}
-            await producer.send_offsets_to_transaction(offsets, group)
-            await asyncio.gather(*deliveries)  # aiokafka would commit even though a batch was refused
-            await producer.commit_transaction()
-    except (IllegalOperation, AssertionError) as error:  # how aiokafka tells of a refusal that came between two steps
-        raise KafkaError("the broker has refused this transaction") from error
+class Oversized(KafkaError):
+    """A topic refused a batch for its size. The next try sends less at a time."""
 
 
-async def _send(producer: Any, topic: Topic, records: list[Outgoing]) -> list[asyncio.Future[Any]]:
-    """Whole batches at a time, partitioned by key as the Java client does."""
-    by_partition = defaultdict(list)
-    for record in records:
-        by_partition[(murmur2(record.key or b"") & 0x7FFFFFFF) % topic.partitions].append(record)
-    deliveries = []
-    for partition, own in by_partition.items():
-        batch = producer.create_batch()
-        for key, value, headers in own:
-            while batch.append(key=key, value=value, timestamp=None, headers=headers) is None:
-                deliveries.append(await producer.send_batch(batch, topic.name, partition=partition))
-                batch = producer.create_batch()
-        deliveries.append(await producer.send_batch(batch, topic.name, partition=partition))
-    return deliveries
+@dataclass
+class Limits:
+    """Learnt from refusals, since reading a topic's max.message.bytes would need another permission."""
+
+    batch_bytes: int = PRODUCE_BATCH_BYTES
+    letter_bytes: int = 2 * MOST_RECORD_BYTES
+
+
+@dataclass(frozen=True)
+class _Sent:
+    kind: TopicKind
+    records: int
+    size: int
+    delivery: asyncio.Future[RecordMetadata]
+
+
+class Committer:
+    """After a failure it must be dropped with its producer. Starting the next one aborts what this one left open."""
+
+    def __init__(
+        self, kafka: Kafka, producer: AIOKafkaProducer, writer: str, topics: Topics, limits: dict[TopicKind, Limits]
+    ) -> None:
+        self._kafka, self._producer, self._writer, self._topics, self._limits = kafka, producer, writer, topics, limits
+        self._written: dict[str, int] = {}
+
+    async def commit(self, result: Result, checkpoints: Checkpoints) -> Offsets:
+        """Returns how far it has written in each partition that it wrote to."""
+        try:
+            async with asyncio.timeout(COMMIT_WITHIN_S):
+                await self._producer.begin_transaction()
+                letters = [cut_to(letter, self._limits["dead_letters"].letter_bytes) for letter in result.dead_letters]
+                ends = await self._confirm(
+                    await self._send("calibrated", result.calibrated) + await self._send("dead_letters", letters)
+                )
+                facts = {"writer": self._writer, "written": self._written}
+                checkpoints = {partition: each.model_copy(update=facts) for partition, each in checkpoints.items()}
+                copies = await self._send(
+                    "progress", progress_records(self._kafka, checkpoints) if "progress" in self._topics else []
+                )
+                offsets = {partition: each.for_group() for partition, each in checkpoints.items()}
+                await self._producer.send_offsets_to_transaction(offsets, self._kafka.group("scorer"))
+                await self._confirm(copies)
+                await self._producer.commit_transaction()
+        except (IllegalOperation, AssertionError) as error:  # how aiokafka tells of a refusal between two steps
+            raise KafkaError("the broker has refused this transaction") from error
+        except OffsetMetadataTooLargeError:
+            raise UserError(
+                "Kafka refuses the scorer's checkpoint. Set offset.metadata.max.bytes to 4096, its default."
+            ) from None
+        except TimeoutError:
+            names = ", ".join(topic.name for topic in self._topics.values() if topic.written_by_scorers)
+            raise TimeoutError(
+                f"a commit took over {COMMIT_WITHIN_S} s. Check the leaders and in-sync replicas of {names}"
+            ) from None
+        return ends
+
+    async def _send(self, kind: TopicKind, records: list[Outgoing]) -> list[_Sent]:
+        """Whole batches at a time, partitioned by key as the Java client does."""
+        by_partition, sent = defaultdict(list), []
+        spread = self._topics[kind].partitions if records and kind != "progress" else 1
+        for record in records:
+            by_partition[(murmur2(record.key) & 0x7FFFFFFF) % spread].append(record)
+        for partition, own in by_partition.items():
+            batches = [new_batch(self._producer, self._limits[kind].batch_bytes)]
+            for key, value, headers in own:
+                while batches[-1].append(key=key, value=value, timestamp=None, headers=headers) is None:
+                    batches.append(new_batch(self._producer, self._limits[kind].batch_bytes))
+            for batch in batches:
+                count, size = batch.record_count(), batch.size()
+                sent.append(
+                    _Sent(
+                        kind,
+                        count,
+                        size,
+                        await self._producer.send_batch(batch, self._topics[kind].name, partition=partition),
+                    )
+                )
+        return sent
+
+    async def _confirm(self, sent: list[_Sent]) -> Offsets:
+        """aiokafka would commit even though a batch was refused."""
+        ends = {}
+        for batch in sent:
+            topic = self._topics[batch.kind]
+            try:
+                stored = await batch.delivery
+            except REFUSALS as error:
+                if isinstance(error, TOO_LARGE) and self._send_less(batch):
+                    raise Oversized(f"{topic.name} refused {batch.size:,} bytes at once") from None
+                raise refusal_error(topic.name, error, batch.size) from None
+            if stored.offset >= 0:  # unknown for a batch that was sent twice
+                ends[TopicPartition(topic.name, stored.partition)] = end = stored.offset + batch.records
+                self._written.pop(key := topic.partition_key(stored.partition), None)
+                self._written[key] = end
+        self._written = dict(list(self._written.items())[-WRITTEN_KEPT:])
+        return ends
+
+    def _send_less(self, refused: _Sent) -> bool:
+        """Whether there is a way to. A calibrated record cannot be cut."""
+        limits = self._limits[refused.kind]
+        if refused.records > 1:
+            limits.batch_bytes = refused.size // 2
+        elif refused.kind == "dead_letters" and min(refused.size, limits.letter_bytes) // 2 >= SMALLEST_LETTER_BYTES:
+            limits.letter_bytes = min(refused.size, limits.letter_bytes) // 2
+        else:
+            return False
+        return True

@@ -1,9 +1,9 @@
 """The Parquet folder, and the ledger that lets sinks write each record to it exactly once.
 
-A file is committed by linking a marker into the ledger under the offset at which the file starts. A link
-fails if its name is taken, so of two sinks that hold the same records only one wins. The file is then
-renamed into view; if its writer dies first, whoever resumes the partition does that. Resuming reads only
-the ledger, so users may delete old files.
+A file is committed by linking a marker into the ledger under the next number. A link fails if its name is
+taken, so of two sinks that hold the same records only one wins. The file is then renamed into view; if its
+writer dies first, whoever resumes the partition does that. Resuming reads only the ledger, so users may delete
+old files.
 """
 
 import os
@@ -18,18 +18,22 @@ import pyarrow.parquet as pq
 from calibrant_models.files import sync
 from calibrant_models.stored import Stored, check_format
 from calibrant_models.tables.writer import write_parquet
-from calibrant_stream.runtime.lifecycle import StartOver
+from calibrant_stream.kafka.clients import StartOver
+from calibrant_stream.kafka.positions import Position
 
-FORMAT = 1
+FORMAT = 2
 LEDGER, COLUMNS = ".ledger", "columns"  # no name in the ledger ends in .parquet, so that no glob finds it
 MARKERS_KEPT = 100
 
 
 class Marker(Stored):
+    """Those of format 1 were numbered by their first offset, and have no position."""
+
     format: int = FORMAT
     next_offset: int
-    staged: str
-    file: str
+    staged: str | None  # None where only the position has moved
+    file: str | None
+    position: Position | None = None
 
 
 def folder_columns(folder: Path) -> pa.Schema | None:
@@ -50,47 +54,63 @@ class Ledger:
     """Of one partition of one topic."""
 
     def __init__(self, folder: Path, topic_id: str, partition: int) -> None:
-        self._folder, self._name = folder, f"{topic_id[:12]}-{partition}"
-        self._path = folder / LEDGER / f"{topic_id}-{partition}"
+        self._folder, self._name, self._partition = folder, f"{topic_id[:12]}-{partition}", partition
+        self._path, self._number = folder / LEDGER / f"{topic_id}-{partition}", 0
 
-    def resume(self) -> int | None:
-        """The offset after the last committed file, which is in view when this returns."""
+    def resume(self) -> Position | None:
+        """After the last committed file, which is in view when this returns."""
         self._path.mkdir(parents=True, exist_ok=True)
-        marker = None
-        if markers := self._markers():
-            marker = Marker.model_validate_json(markers[-1].read_bytes())
-            check_format(markers[-1], marker.format, FORMAT)
-            self._reveal(marker)
-        return marker.next_offset if marker else None
+        if not (markers := self._markers()):
+            return None
+        marker = Marker.model_validate_json(markers[-1].read_bytes())
+        check_format(markers[-1], marker.format, FORMAT)
+        self._reveal(marker)
+        self._number = int(markers[-1].stem) + 1 if marker.position else marker.next_offset
+        return marker.position or Position(offset=marker.next_offset)
 
-    def commit(self, table: pa.Table, first_offset: int, next_offset: int) -> None:
-        """`first_offset` is what `resume` gave, or the last commit's `next_offset`."""
-        name = f"{datetime.now(UTC):%Y-%m-%d}/{self._name}-{first_offset:012d}-{next_offset - 1:012d}.parquet"
-        marker = Marker(next_offset=next_offset, staged=f"{first_offset:020d}.{uuid.uuid4().hex}.staged", file=name)
-        staged, path = self._path / marker.staged, self._path / f"{first_offset:020d}.marker"
-        try:
-            write_parquet(staged, table.schema, [table])
-            sync(staged)
-        except BaseException:
-            staged.unlink(missing_ok=True)
-            raise
+    def predecessor(self) -> Position | None:
+        """Where this partition stood in the topic that the folder was last written from."""
+        markers = self._path.parent.glob(f"*-{self._partition}/*.marker")
+        if not (last := max(markers, key=lambda path: path.stat().st_mtime, default=None)):
+            return None
+        topic_id = last.parent.name.split("-")[0]
+        position = Ledger(self._folder, topic_id, self._partition).resume()
+        return position and position.model_copy(update={"topic_id": topic_id})
+
+    def commit(self, table: pa.Table | None, position: Position) -> None:
+        """The rows since `resume` or the last commit, if there are any, and the position after them."""
+        path, staged, file = self._path / f"{self._number:020d}.marker", None, None
+        if table is not None:
+            staged = self._path / f"{path.stem}.{uuid.uuid4().hex}.staged"
+            file = f"{datetime.now(UTC):%Y-%m-%d}/{self._name}-{self._number:012d}.parquet"
+            try:
+                write_parquet(staged, table.schema, [table])
+                sync(staged)
+            except BaseException:
+                staged.unlink(missing_ok=True)
+                raise
+        marker = Marker(
+            next_offset=position.offset, staged=staged.name if staged else None, file=file, position=position
+        )
         won = _create_exclusively(path, marker.model_dump_json().encode())
         # A later marker means that this name had been pruned, or that a successor has revealed the file.
         if not won or (markers := self._markers())[-1] != path:
-            staged.unlink(missing_ok=True)
-            raise StartOver(f"another sink has written offset {first_offset} of {self._name}")
+            if staged:
+                staged.unlink(missing_ok=True)
+            raise StartOver(f"another sink has written to {self._name} in this folder")
         self._reveal(marker)
-        # A file staged for this offset or an earlier one has lost its race, or its writer.
-        abandoned = [file for file in self._path.glob("*.staged") if int(file.name[:20]) <= first_offset]
+        # A file staged under this number or an earlier one has lost its race, or its writer.
+        abandoned = [file for file in self._path.glob("*.staged") if int(file.name[:20]) <= self._number]
         for old in [*markers[:-MARKERS_KEPT], *abandoned]:
             old.unlink(missing_ok=True)
+        self._number += 1
 
     def _markers(self) -> list[Path]:
         return sorted(path for path in self._path.iterdir() if path.suffix == ".marker")
 
     def _reveal(self, marker: Marker) -> None:
-        staged, target = self._path / marker.staged, self._folder / marker.file
-        if staged.exists():
+        if marker.staged and marker.file and (staged := self._path / marker.staged).exists():
+            target = self._folder / marker.file
             target.parent.mkdir(exist_ok=True)
             try:
                 staged.rename(target)

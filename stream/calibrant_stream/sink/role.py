@@ -1,14 +1,13 @@
 """The sink: every calibrated record into Parquet, exactly once."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import pyarrow as pa
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
 from calibrant_models.card import Card, parquet_metadata
@@ -16,13 +15,14 @@ from calibrant_models.columns import column_changes
 from calibrant_models.errors import UserError
 from calibrant_models.scoring import raw_probabilities
 from calibrant_stream.codecs.calibrated import Run, runs
-from calibrant_stream.codecs.records import place
+from calibrant_stream.codecs.records import Record, place
 from calibrant_stream.kafka.cards import Cards
 from calibrant_stream.kafka.clients import new_consumer, running
+from calibrant_stream.kafka.cluster import Cluster, Offsets
 from calibrant_stream.kafka.membership import Membership
-from calibrant_stream.kafka.offsets import committed_offset
-from calibrant_stream.kafka.topics import Topics
-from calibrant_stream.runtime.lifecycle import Context, keep_working
+from calibrant_stream.kafka.positions import Fetched, Position, locate
+from calibrant_stream.kafka.topics import Topic, Topics
+from calibrant_stream.runtime.lifecycle import Context, Lifecycle
 from calibrant_stream.sink.ledger import Ledger, claim_columns, folder_columns
 
 POLL_S = 0.5
@@ -36,12 +36,11 @@ class _Pending:
     """What will be one partition's next file."""
 
     ledger: Ledger
-    first_offset: int
-    next_offset: int = 0
-    opened: float = 0.0
+    position: Position
+    opened: float = math.inf  # until the position has moved
     cards: dict[str, Card] = field(default_factory=dict)
     tables: list[pa.Table] = field(default_factory=list)
-    records: list[Any] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
     table_bytes: int = 0
     record_bytes: int = 0
 
@@ -52,78 +51,107 @@ class _Pending:
 
 class Sink:
     def __init__(self, context: Context) -> None:
-        self._context, self._settings = context, context.config.sink
-        self._rows = context.endpoints.counter("rows", "Rows written to Parquet")
-        self._files = context.endpoints.counter("files", "Parquet files written")
+        self.context = context
+        self.rows = context.endpoints.counter("rows", "Rows written to Parquet")
+        self.files = context.endpoints.counter("files", "Parquet files written")
+
+    async def run(self) -> None:
+        await Lifecycle(self.context).run(self._work)
+
+    async def _work(self, cluster: Cluster, topics: Topics) -> None:
+        async with running(new_consumer(cluster.kafka, "sink")) as consumer:
+            await _Session(self, cluster, topics["calibrated"], consumer).run()
+
+
+class _Session:
+    """One consumer's time in the group."""
+
+    def __init__(self, sink: Sink, cluster: Cluster, topic: Topic, consumer: AIOKafkaConsumer) -> None:
+        self._sink, self._context, self._settings = sink, sink.context, sink.context.config.sink
+        self._cluster, self._topic, self._consumer, self._cards = cluster, topic, consumer, Cards(cluster.kafka)
         self._pending: dict[TopicPartition, _Pending] = {}
+        self._untold: dict[TopicPartition, Position] = {}  # committed, and not yet copied to the group
         self._columns: pa.Schema | None = None
         self._misfit: str | None = None
 
     async def run(self) -> None:
-        await keep_working(self._context, self._work)
-
-    async def _work(self, topics: Topics) -> None:
-        kafka, topic = self._context.config.kafka, topics["calibrated"]
-        cards, self._pending, self._columns = Cards(kafka, topics["bundles"]), {}, None
-        async with running(new_consumer(kafka, "sink")) as consumer:
-
-            async def resume(partitions: set[TopicPartition]) -> dict[TopicPartition, int]:
-                self._pending = {}
-                for partition in partitions:
-                    ledger = Ledger(self._settings.path, topic.id, partition.partition)
-                    # A new folder goes on where the group's last one ended.
-                    start = await asyncio.to_thread(ledger.resume) or await committed_offset(consumer, partition) or 0
-                    self._pending[partition] = _Pending(ledger, start)
-                return {partition: pending.first_offset for partition, pending in self._pending.items()}
-
-            async def release() -> None:
-                await self._flush(consumer, list(self._pending))
-
-            member, stop_by = Membership(self._context, consumer, topic.name, resume, release), np.inf
+        member, stop_by = Membership(self._consumer, self._topic.name, self._resume, self._release), math.inf
+        try:
             while time.monotonic() < stop_by:
-                fetched = await member.poll(POLL_S, POLL_RECORDS)
-                epoch = member.epoch
+                batch, epoch = await member.poll(POLL_S, POLL_RECORDS), member.epoch
                 async with member.lock:
-                    for partition, records in fetched.items() if epoch == member.epoch else ():
-                        if not await self._take(cards, self._pending[partition], records):
-                            consumer.pause(partition)
-                    await self._flush(consumer, self._due())
+                    for fetched in batch if epoch == member.epoch else ():
+                        await self._take(fetched)
+                    await self._flush(self._due())
+                    await self._tell_group()
                 if self._context.stop.is_set() or self._misfit:
-                    stop_by = min(
-                        stop_by, 0 if not fetched and await member.caught_up() else time.monotonic() + CATCH_UP_S
-                    )
+                    stop_by = min(stop_by, 0 if not batch and member.caught_up() else time.monotonic() + CATCH_UP_S)
             async with member.lock:
-                await release()
+                await self._release()
+        finally:
+            with suppress(OSError):  # whatever has gone wrong, Kafka may no longer have these records
+                await self._flush(list(self._pending))
         if self._misfit:
             raise UserError(self._misfit)
 
-    async def _take(self, cards: Cards, pending: _Pending, records: list[Any]) -> bool:
-        """Whether all the records fit the folder. Those before the first that does not are taken."""
-        for run in runs(records):
-            card = await cards.get(run.card)
-            if self._columns is None:
-                await cards.refresh()
-                newest = list(cards.known.values())[-1].raw_columns
-                self._columns = folder_columns(self._settings.path) or claim_columns(self._settings.path, newest)
-            if card.key not in pending.cards and (changes := column_changes(self._columns, card.raw_columns)):
+    async def _resume(self, partitions: set[TopicPartition]) -> Offsets:
+        self._context.endpoints.working = False
+        of_group = await self._cluster.committed(self._cluster.kafka.group("sink"), partitions)
+        for at in partitions:
+            ledger = Ledger(self._settings.path, self._topic.id, at.partition)
+            stored = await asyncio.to_thread(ledger.resume)
+            # A new folder goes on where the group's last one ended.
+            known = stored or (
+                Position.of_group(of_group[at]) if at in of_group else ledger.predecessor() or Position()
+            )
+            position, gaps = await locate(self._cluster, self._topic, at.partition, known)
+            self._context.report(gaps)
+            if gaps:
+                await asyncio.to_thread(ledger.commit, None, position)
+            self._pending[at], self._untold[at] = _Pending(ledger, position), position
+        self._context.endpoints.working = True
+        return {partition: pending.position.offset for partition, pending in self._pending.items()}
+
+    async def _release(self) -> None:
+        await self._flush(list(self._pending))
+        await self._tell_group()
+        self._pending, self._untold = {}, {}
+
+    async def _take(self, fetched: Fetched) -> None:
+        """Up to the first record that does not fit the folder, if there is one."""
+        pending, taken = self._pending[fetched.partition], list[Record]()
+        for run in runs(fetched.records):
+            card = await self._cards.get(run.card)
+            if card.key not in pending.cards and (
+                changes := column_changes(await self._folder_columns(), card.raw_columns)
+            ):
                 self._misfit = (
                     f"The record at {place(run.records[0])} does not fit {self._settings.path}: bundle {card.key} "
-                    f"{changes}. Nothing is lost. If that bundle is the newer, set a new sink.path; if it is the "
+                    f"{changes}. It stays in the topic. If that bundle is the newer, set a new sink.path; if it is the "
                     "older, run the sink on the old path until it stops with this message."
                 )
-                return False
-            pending.opened = pending.opened or time.monotonic()
+                self._consumer.pause(fetched.partition)
+                if not taken:
+                    return
+                fetched = replace(fetched, records=taken, until=run.records[0].offset)
+                break
             pending.cards[card.key] = card
-            pending.records += run.records
-            pending.record_bytes += sum(len(record.value) for record in run.records)
-            pending.next_offset = run.records[-1].offset + 1
+            taken += run.records
+        pending.records += taken
+        pending.record_bytes += sum(record.serialized_value_size for record in taken)
+        pending.position, pending.opened = pending.position.past(fetched), min(pending.opened, time.monotonic())
         if pending.record_bytes >= DECODE_BYTES:
             self._decode(pending)
-        return True
+
+    async def _folder_columns(self) -> pa.Schema:
+        if self._columns is None:
+            await self._cards.refresh()
+            path = self._settings.path
+            self._columns = folder_columns(path) or claim_columns(path, self._cards.newest.raw_columns)
+        return self._columns
 
     def _decode(self, pending: _Pending) -> None:
-        tables = [_with_raw(run, pending.cards[run.card], self._columns) for run in runs(pending.records)]
-        if tables:
+        if tables := [_with_raw(run, pending.cards[run.card], self._columns) for run in runs(pending.records)]:
             pending.tables.append(pa.concat_tables(tables).combine_chunks())
             pending.table_bytes += pending.tables[-1].nbytes
         pending.records, pending.record_bytes = [], 0
@@ -136,20 +164,30 @@ class Sink:
             due.add(max(pending, key=lambda partition: pending[partition].size))
         return list(due)
 
-    async def _flush(self, consumer: Any, partitions: list[TopicPartition]) -> None:
+    async def _flush(self, partitions: list[TopicPartition]) -> None:
         for partition in partitions:
-            if not (pending := self._pending[partition]).size:
+            if partition not in self._pending or self._pending[partition].opened == math.inf:
                 continue
+            pending, table = self._pending.pop(partition), None  # so that a commit in doubt is never tried twice
             self._decode(pending)
-            table = pa.concat_tables(pending.tables).replace_schema_metadata(
-                parquet_metadata(list(pending.cards.values()))
-            )
-            await asyncio.to_thread(pending.ledger.commit, table, pending.first_offset, pending.next_offset)
-            self._pending[partition] = _Pending(pending.ledger, pending.next_offset)
-            self._rows.inc(len(table))
-            self._files.inc()
-            with suppress(KafkaError, TimeoutError):  # the ledger is the truth; the group's offset follows it
-                await asyncio.wait_for(consumer.commit({partition: pending.next_offset}), 5)
+            if pending.tables:
+                metadata = parquet_metadata(list(pending.cards.values()))
+                table = pa.concat_tables(pending.tables).replace_schema_metadata(metadata)
+            await asyncio.to_thread(pending.ledger.commit, table, pending.position)
+            self._pending[partition] = _Pending(pending.ledger, pending.position)
+            self._untold[partition] = pending.position
+            if table:
+                self._sink.rows.inc(len(table))
+                self._sink.files.inc()
+
+    async def _tell_group(self) -> None:
+        """The ledger is the truth. The group's copy is for measuring lag, alerting on gaps, and the next folder."""
+        if self._untold:
+            with suppress(KafkaError, TimeoutError):
+                await asyncio.wait_for(
+                    self._consumer.commit({p: each.for_group() for p, each in self._untold.items()}), 2
+                )
+                self._untold = {}
 
 
 def _with_raw(run: Run, card: Card, columns: pa.Schema) -> pa.Table:

@@ -6,7 +6,7 @@ from sklearn import metrics as sklearn
 
 from calibrant import UserError, metrics
 from calibrant_models.evaluation.figures import measure
-from tests import twins
+from tests.support import twins
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,15 @@ from scipy.special import expit, logit
 
 from calibrant import metrics
 from calibrant_models.drift.labels import Label
-from calibrant_models.drift.monitor import Monitor, Scores
+from calibrant_models.drift.monitor import DAY_S, Monitor, Scores
 from calibrant_models.drift.overview import overview
 from calibrant_models.drift.recovery import recalibrate_from_state
 from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.shifts import shifts
-from calibrant_models.drift.store import State
-from calibrant_models.drift.upkeep import DAY_S, forget, record_history
+from calibrant_models.drift.store import Store
 from calibrant_models.drift.windows import window, window_figures
 from calibrant_models.errors import UserError
+from calibrant_models.evaluation.figures import measure
 from calibrant_models.policy import Policy, Rule
 
 SETTINGS = MonitorSettings()
@@ -25,7 +25,7 @@ class Stream:
     """Scores drawn from a bundle's own reference, and labels drawn from those scores."""
 
     def __init__(self, bundle, path=None, settings=SETTINGS, card=None):
-        self.bundle, self.card, self.state = bundle, card or bundle.card(), State(path)
+        self.bundle, self.card, self.state = bundle, card or bundle.card(), Store(path)
         self.monitor, self.rng, self.clock = Monitor(self.state, settings), np.random.default_rng(0), 0
 
     def score(self, ids, change=None, weights=None, version=np.nan, placeholder=False):
@@ -65,8 +65,8 @@ def test_labels_may_come_first_twice_or_corrected_and_count_once(stream):
     stream.label([Label("a", "rollover", "yes"), Label("a", "rollover", "yes"), Label("lost", "speeding", "no")])
     p = stream.score("ab")[:, 0]
     stream.label([Label("b", "rollover", "yes"), Label("b", "rollover", "no"), Label("a", "rollover", "yes")])
-    seen = overview(stream.state, 1000)
-    [track] = seen.tracks
+    seen = overview(stream.state, SETTINGS)
+    [track] = seen.measured
     assert (track.labels, track.coverage, seen.counts["unmatched"]) == (2, 1, 1)
     assert track.figures.ece == pytest.approx(metrics.ece(p, [1, 0]))
     assert track.figures.brier == pytest.approx(metrics.brier(p, [1, 0]))
@@ -82,7 +82,7 @@ def test_an_amended_report_counts_as_its_later_self(stream):
     assert (stream.state.count("records"), stream.state.count("reports"), stream.state.count("matched")) == (4, 1, 1)
     stream.clock = 99
     stream.score("a", lambda p: p * np.nan)
-    assert not stream.window().ids
+    assert not stream.window().pairs
 
 
 def test_feedback_is_a_binary_label_for_the_answer_that_was_shown(stream):
@@ -170,16 +170,16 @@ def test_dead_letters_alert_by_their_share_of_the_input_not_their_number(stream)
 
 def test_retention_is_bounded_by_count_and_age_and_lost_labels_are_counted(stream):
     stream.label([*stream.labelled(300), Label("lost", "rollover", "yes")])
-    record_history(stream.state, SETTINGS)
+    stream.monitor.record_history()
 
     def left():
         return [stream.state.one(f"SELECT count(*) FROM {table}") for table in ("reports", "labels", "history")]
 
-    forget(stream.state, SETTINGS, time.time() + 60 * DAY_S)
+    Monitor(stream.state, SETTINGS).forget(time.time() + 60 * DAY_S)
     assert left() == [300, 301, 1]
-    forget(stream.state, MonitorSettings(max_reports=100), time.time())
+    Monitor(stream.state, MonitorSettings(max_reports=100)).forget(time.time())
     assert left() == [100, 101, 1]
-    forget(stream.state, SETTINGS, time.time() + 91 * DAY_S)
+    Monitor(stream.state, SETTINGS).forget(time.time() + 91 * DAY_S)
     assert left() == [0, 0, 0] and stream.state.count("labels_expired") == 1
 
 
@@ -196,12 +196,12 @@ def test_recovery_uses_only_the_labels_since_the_alert(model, tmp_path):
 
 
 def test_a_file_that_is_not_this_format_is_refused(tmp_path):
-    State(path := tmp_path / "monitor.db").db.execute("PRAGMA user_version = 3")
+    Store(path := tmp_path / "monitor.db").db.execute("PRAGMA user_version = 3")
     with pytest.raises(UserError, match="format version 3"):
-        State(path)
+        Store(path)
     (tmp_path / "notes.db").write_text("not a database at all, but long enough to have a header")
     with pytest.raises(UserError, match=r"notes\.db"):
-        State(tmp_path / "notes.db")
+        Store(tmp_path / "notes.db")
 
 
 def classed(stream, rows, rates):
@@ -253,7 +253,7 @@ def test_amending_one_report_evicts_no_other(stream):
     stream.score([str(row) for row in range(100)])
     for _ in range(300):
         stream.score(["99"])
-    forget(stream.state, MonitorSettings(max_reports=100), time.time())
+    Monitor(stream.state, MonitorSettings(max_reports=100)).forget(time.time())
     assert stream.state.one("SELECT count(*) FROM reports") == 100
 
 
@@ -291,3 +291,66 @@ def test_each_variable_is_recalibrated_from_its_own_alert(model, tmp_path):
     z = model.bundle.held_out.logits
     truth = expit(logit(model.bundle.probabilities(z)[:, :2]) + 2)
     assert update.bundle.probabilities(z)[:, :2].mean(axis=0) == pytest.approx(truth.mean(axis=0), abs=0.04)
+
+
+def health(stream):
+    found = next(each for each in overview(stream.state, SETTINGS).variables if each.name == "rollover")
+    return found.health, found.labels_awaited
+
+
+def test_a_variable_goes_from_too_few_labels_through_drift_and_its_fix_to_healthy(stream):
+    stream.monitor.observe_bundle(stream.card, 1)
+    stream.label(stream.labelled(30))
+    assert health(stream) == ("too few labels", 0)
+    stream.label(stream.labelled(1000))
+    assert health(stream) == ("healthy", 0)
+    stream.label(stream.labelled(1000, shift=3))
+    assert health(stream) == ("drifting", 0)
+    stream.card = stream.card.model_copy(update={"bundle": "fixed"})
+    stream.monitor.observe_bundle(stream.card, time.time())
+    stream.label(stream.labelled(360))
+    assert health(stream) == ("fix in place", 640)
+    stream.label(stream.labelled(640))
+    [episode] = overview(stream.state, SETTINGS).episodes
+    assert health(stream) == ("healthy", 0) and episode.cleared and [swap.bundle for swap in episode.swaps] == ["fixed"]
+
+
+def test_scoring_the_same_reports_again_moves_their_labels_and_keeps_the_alert(stream):
+    stream.label(labels := stream.labelled(1500, shift=3))
+    stream.card = stream.card.model_copy(update={"bundle": "other"})
+    stream.monitor.observe_bundle(stream.card, time.time())
+    stream.score([label.id for label in labels])
+    seen = overview(stream.state, SETTINGS)
+    [measured], [episode] = seen.measured, seen.open
+    assert (measured.bundle, measured.labels, measured.figures.window, health(stream)[0]) == (
+        "other",
+        1500,
+        1000,
+        "drifting",
+    )
+    assert f"{measured.figures.ece:.3f}" in episode.size_now
+
+
+def test_auc_and_brier_of_a_choice_variable_are_those_of_the_report(stream):
+    classes = stream.card.spec.variables["collision"].classes
+    p, y = stream.score(ids := list(map(str, range(301))))[:300, 3:7], stream.rng.integers(0, 4, 300)
+    stream.label(
+        [*map(Label, ids, ["collision"] * 300, np.take(classes, y).tolist()), Label("300", "collision", "angle", True)]
+    )
+    found, reported = window_figures(stream.window("collision")), measure(p, y, np.ones(300))
+    assert (found.auc, found.brier) == pytest.approx((reported.auc, reported.brier))
+
+
+def test_unscored_reports_are_counted_apart_and_follow_their_amendments(stream):
+    stream.score("abc", lambda p: p * np.nan)
+    stream.score("ad")
+    assert (stream.state.count("reports"), stream.state.count("unscored")) == (4, 2)
+
+
+def test_a_gap_is_alerted_once_and_clears_after_a_day(stream):
+    for _ in range(2):
+        stream.monitor.inputs.observe_gap("id", "Lost.", {})
+        stream.monitor.forget(time.time())
+    assert stream.alerts("kind", "state") == [("gap", "raised")]
+    stream.monitor.forget(time.time() + DAY_S)
+    assert stream.alerts("kind", "state") == [("gap", "raised"), ("gap", "cleared")]

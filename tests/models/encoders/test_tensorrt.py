@@ -18,7 +18,7 @@ from calibrant_models.encoders.tensorrt_engine import MAX_ROWS, TOKEN_BUDGET, ca
 from calibrant_models.encoders.weights import load_pretrained
 from calibrant_models.probes import check_probes
 from calibrant_models.schema import DEFAULT_ENCODER
-from tests.half import HalfOnCpu
+from tests.support.half import HalfOnCpu
 
 trt = pytest.importorskip("tensorrt_rtx_bindings", reason="its wheels are for x86-64 Linux")
 cudart = pytest.importorskip("cuda.bindings.runtime")

@@ -8,7 +8,7 @@ from calibrant_models.errors import UserError
 from calibrant_models.tables.reader import Table
 from calibrant_models.tables.source import TableSource
 from calibrant_models.tables.writer import SUFFIXES, write_table
-from tests.tiny import save
+from tests.support.tiny import save
 
 TEXTS = ["=1+1", "+SUM(A1)", "-2+3", "@x", "\t=1", "'=1", "{=1}", "007", "-5", "a\nb", "転倒", "http://a.example"]
 TABLE = pa.table({"=name": TEXTS})

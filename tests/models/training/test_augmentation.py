@@ -16,7 +16,7 @@ from calibrant_models.training.examples import Examples
 from calibrant_models.training.phrases import Phrasebook
 from calibrant_models.training.shrink import shrink
 from calibrant_models.training.targets import Targets
-from tests import tiny
+from tests.support import tiny
 
 SAYINGS = {  # how each fact is told when it holds, and what may be said when it does not
     "rollover": (["V1 rolled over.", "V1 overturned.", "The rollover ended in a field."], [""]),

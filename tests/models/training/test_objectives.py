@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from calibrant_models.outcomes import ruled_out
 from calibrant_models.training.objectives import brier_loss, log_loss, rlcd
-from tests.plain_reward import plain_reward
+from tests.support.plain_reward import plain_reward
 
 
 def expected_ascent(objective, z, q, mu):

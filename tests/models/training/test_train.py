@@ -12,7 +12,7 @@ from calibrant_models.tables.source import TableSource
 from calibrant_models.training import finetune
 from calibrant_models.training.targets import Targets
 from calibrant_models.training.train import Options, train
-from tests import tiny
+from tests.support import tiny
 
 FRESH = synthetic_reports(3000, 99)
 

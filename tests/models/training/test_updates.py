@@ -7,7 +7,7 @@ import pytest
 import calibrant
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models.bundle import load_bundle
-from tests import tiny
+from tests.support import tiny
 
 FRESH = synthetic_reports(2000, 99)
 CLASSES = SCHEMA.variables["collision"].classes

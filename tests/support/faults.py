@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from functools import partial
 
-from tests.rig import SESSION_S, labels, narrative
+from tests.support.rig import SESSION_S, labels, narrative
 
 # The scorer's encoder fails once whenever this file appears.
 FLAKY_ENCODER = """
@@ -27,22 +27,28 @@ PRELUDES = {"scorer": FLAKY_ENCODER}
 
 @contextmanager
 def traffic(rig, reports, rate):
-    """Reports and labels flow for as long as the block runs. The rest follow when it ends."""
-    done = threading.Event()
+    """Reports and labels flow for as long as the block runs, and a little longer. It gives the list of those sent."""
+    done, sent = threading.Event(), []
+
+    def send(count):
+        step = reports[len(sent) : len(sent) + count]
+        rig.send("narratives", map(narrative, step), flush=False)
+        rig.send("labels", map(labels, step), flush=False)
+        sent.extend(step)
 
     def feed():
-        for start in range(0, len(reports), 10):
-            rig.send("narratives", map(narrative, reports[start : start + 10]), flush=False)
-            rig.send("labels", map(labels, reports[start : start + 10]), flush=False)
-            done.wait(10 / rate)
+        while not done.wait(10 / rate):
+            send(10)
 
     (thread := threading.Thread(target=feed)).start()
     try:
         rig.wait(lambda: rig.count("records"))
-        yield
+        yield sent
     finally:
         done.set()
         thread.join()
+    assert len(sent) < len(reports), "the reports ran out before the faults did"
+    send(200)
     rig.send("labels", [])
 
 
@@ -67,9 +73,8 @@ def join_and_leave(rig, role):
 def pause_past_session(rig, role):
     sleeper, heir = rig.running(role)[0], start(rig, role)
     time.sleep(1)
-    sleeper.send_signal(signal.SIGSTOP)
-    time.sleep(SESSION_S + 3)
-    sleeper.send_signal(signal.SIGCONT)
+    with paused(sleeper):
+        time.sleep(SESSION_S + 3)
     time.sleep(2)
     rig.stop(heir)
 
@@ -84,17 +89,27 @@ def restart_broker(rig, killed=False):
 
 def block_the_sink(rig):
     """A file stands in the folder's place, which stops even root."""
-    folder, sink = rig.config.sink.path, rig.running("sink")[0]
-    failures = rig.log(sink).count("Not a directory")
-    sink.send_signal(signal.SIGSTOP)
-    aside = folder.rename(folder.with_name("aside"))
-    folder.touch()
-    sink.send_signal(signal.SIGCONT)
-    rig.wait(lambda: rig.log(sink).count("Not a directory") > failures)
-    sink.send_signal(signal.SIGSTOP)
-    folder.unlink()
-    aside.rename(folder)
-    sink.send_signal(signal.SIGCONT)
+    folder, sinks, failures = rig.config.sink.path, rig.running("sink"), rig.log().count("Not a directory")
+    rig.wait(folder.exists)
+    with paused(*sinks):
+        aside = folder.rename(folder.with_name("aside"))
+        folder.touch()
+    rig.wait(lambda: rig.log().count("Not a directory") > failures)
+    with paused(*sinks):
+        folder.unlink()
+        aside.rename(folder)
+
+
+@contextmanager
+def paused(*processes):
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    time.sleep(0.1)  # for each thread to stop
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
 
 
 def fail_the_encoder(rig):
@@ -104,20 +119,21 @@ def fail_the_encoder(rig):
 
 def swap_the_bundle(rig):
     """For the one at `rig.spare_bundle`."""
-    scorer, serving = rig.running("scorer")[0], rig.config.bundle
-    swaps = rig.log(scorer).count("Now serving")
+    serving, swaps = rig.config.bundle, {each: rig.log(each).count("Now serving") for each in rig.running("scorer")}
     rig.configure(bundle=str(rig.spare_bundle))
     rig.spare_bundle = serving
-    rig.wait(lambda: rig.log(scorer).count("Now serving") > swaps)
+    rig.wait(lambda: all(rig.log(each).count("Now serving") > before for each, before in swaps.items()))
 
 
-FAULTS = {
+ROLE_FAULTS = {
     **{f"kill -9 the {role}": partial(kill, role=role) for role in ("scorer", "sink", "monitor")},
     **{f"a {role} joins and one leaves": partial(join_and_leave, role=role) for role in ("scorer", "sink")},
     **{f"a {role} pauses past its session": partial(pause_past_session, role=role) for role in ("scorer", "sink")},
-    "the broker restarts": restart_broker,
-    "kill -9 the broker": partial(restart_broker, killed=True),
     "the sink cannot write": block_the_sink,
     "the encoder raises": fail_the_encoder,
     "the bundle is swapped": swap_the_bundle,
+}
+FAULTS = ROLE_FAULTS | {
+    "the broker restarts": restart_broker,
+    "kill -9 the broker": partial(restart_broker, killed=True),
 }

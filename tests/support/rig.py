@@ -10,6 +10,7 @@ import urllib.request
 import uuid
 from collections import Counter, defaultdict
 from contextlib import closing
+from functools import cache
 
 import confluent_kafka
 import duckdb
@@ -19,10 +20,10 @@ import tomli_w
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models.drift.store import State
-from calibrant_models.errors import UserError
+from calibrant_models.drift.store import STORE_ERRORS, Store
 from calibrant_stream.config import ROLES, TOPIC_KINDS, read_config
 from calibrant_stream.runtime.tether import start_tethered, stop_tethered
+from tests.support.forking import Forked
 
 SESSION_S = 3
 DEFAULTS = {
@@ -59,7 +60,14 @@ def gone(processes):
     )
 
 
+@cache
+def _rows_of(file):
+    return pq.read_metadata(file).num_rows
+
+
 class Rig:
+    forking = True  # a benchmark of time or memory turns it off
+
     def __init__(self, broker, folder, bundle, **settings):
         self.broker, self.folder, self.path = broker, folder, folder / "calibrant.toml"
         self.settings, self.processes, self.logs = {}, defaultdict(list), {}
@@ -86,26 +94,27 @@ class Rig:
         self.path.with_suffix(".new").replace(self.path)
         self.config = read_config(self.path)
 
-    def create_topics(self, kinds=TOPIC_KINDS):
+    def create_topics(self, kinds=TOPIC_KINDS, **settings):
         admin = AdminClient(self.client)
-        topics = [NewTopic(self.config.kafka.topic(k), 4 if k in ("narratives", "calibrated") else 1) for k in kinds]
+        topics = [
+            NewTopic(
+                self.config.kafka.topic(k), 4 if k in ("narratives", "calibrated") else 1, config=settings.get(k, {})
+            )
+            for k in kinds
+        ]
         for future in admin.create_topics(topics).values():
             future.result()
 
     def start(self, role, prelude=""):
         """`prelude` is Python that runs first in the role's process: the way in which faults are planted."""
         code = f"{prelude}\nfrom calibrant.cli import main; main()"
-        log = self.folder / f"{role}-{len(self.logs)}.log"
-        with log.open("wb") as output:
-            command = [
-                sys.executable,
-                "-c",
-                code,
-                "run",
-                self.path,
-                *(["--tethered", "--role", role] if role in ROLES else []),
-            ]
-            process = start_tethered(command, stderr=output, cwd=self.folder)
+        arguments = ["run", str(self.path), *(["--tethered", "--role", role] if role in ROLES else [])]
+        (log := self.folder / f"{role}-{len(self.logs)}.log").touch()
+        if self.forking and role in ROLES:
+            process = Forked(code, arguments, log, self.folder)
+        else:
+            with log.open("wb") as output:
+                process = start_tethered([sys.executable, "-c", code, *arguments], stderr=output, cwd=self.folder)
         self.processes[role].append(process)
         self.logs[process] = log
         return process
@@ -135,7 +144,12 @@ class Rig:
             with urllib.request.urlopen(urllib.request.Request(self.url(process) + path, headers=headers)) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
-            return error.code, ""
+            return error.code, error.read().decode()
+
+    def metric(self, process, name):
+        """`name` follows `calibrant_`, with its labels."""
+        found = re.search(rf"^calibrant_{re.escape(name)} (.+)$", self.get(process, "/metrics")[1], re.M)
+        return found and float(found[1])
 
     def ready(self, process):
         self.wait(lambda: self.get(process, "/readyz")[0] == 200)
@@ -184,23 +198,37 @@ class Rig:
             partitions = [confluent_kafka.TopicPartition(self.config.kafka.topic(kind), p) for p in range(4)]
             return sum(max(each.offset, 0) for each in consumer.committed(partitions, 30))
 
+    def play(self, sent, *, labelled=True):
+        """Until the monitor has had them."""
+        records, label_records = self.count("records"), self.count("label_records")
+        self.send("narratives", map(narrative, sent))
+        self.wait(lambda: self.count("records") == records + len(sent))
+        if labelled:
+            self.send("labels", map(labels, sent))
+            self.wait(lambda: self.count("label_records") == label_records + len(sent))
+
+    def stop_all(self):
+        for role in ROLES:
+            for process in self.running(role):
+                self.stop(process)
+
     def files(self):
         return sorted(self.config.sink.path.glob("*/*.parquet"))
 
     def rows(self):
-        return sum(pq.read_metadata(file).num_rows for file in self.files())
+        return sum(map(_rows_of, self.files()))
 
     def parquet(self):
         return pq.read_table(self.config.sink.path)
 
     def state(self):
-        return closing(State(self.config.monitor.state, read_only=True))
+        return closing(Store(self.config.monitor.state, read_only=True))
 
     def count(self, name):
         try:
             with self.state() as state:
                 return state.count(name)
-        except UserError:  # not made yet
+        except STORE_ERRORS:  # not made yet
             return 0
 
     def assert_exactly_once(self, sent):
@@ -208,9 +236,7 @@ class Rig:
         ids, rows = Counter(report["id"] for report in sent), len(sent)
         self.wait(lambda: self.rows() >= rows and self.count("records") >= rows and self.count("label_records") >= rows)
         self.wait(lambda: self.committed("scorer", "narratives") == rows)
-        for role in ROLES:  # whatever a role still held would show now
-            for process in self.running(role):
-                self.stop(process)
+        self.stop_all()  # whatever a role still held would show now
         in_topic = [message.key().decode() for message in self.read("calibrated")]
         for found in map(Counter, (in_topic, self.parquet()["id"].to_pylist())):
             lost, repeated = list(ids - found), list(found - ids)
@@ -218,6 +244,5 @@ class Rig:
         assert duckdb.sql(f"SELECT count(*) FROM '{self.config.sink.path}/**/*.parquet'").fetchall() == [(rows,)]
         assert [self.count(name) for name in ("records", "reports", "label_records")] == [rows] * 3
         with self.state() as state:
-            assert dict(state.all("SELECT variable, sum(labels) FROM tracks GROUP BY 1")) == dict.fromkeys(
-                SCHEMA.variables, rows
-            )
+            tested = {name: sum(t.labels for t in state.tracks() if t.variable == name) for name in SCHEMA.variables}
+        assert tested == dict.fromkeys(SCHEMA.variables, rows) and "Gap in" not in self.log(), self.log()[-6000:]

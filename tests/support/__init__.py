@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: a real service to drive, tiny models, and reference implementations."""
