@@ -65,7 +65,7 @@ def test_records_deleted_before_a_role_read_them_are_reported_as_a_gap(rig, role
         (rig.config.kafka.topic(kind), n, "deleted", min(m.offset() for m in unread if m.partition() == n), start - 1)
         for n, start in starts.items()
     }
-    assert rig.log(process).count("Gap in") == rig.metric(process, f'{role}_gaps_total{{cause="deleted"}}') == 4
+    assert rig.log(process).count('"Gap in') == rig.metric(process, f'{role}_gaps_total{{cause="deleted"}}') == 4
     assert rig.log().count('"message":"Gap in') == 4 and "nothing lost" not in rig.log()
 
 

@@ -87,7 +87,7 @@ def test_a_topic_that_is_made_anew_is_read_from_its_start(rig):
     rig.wait(lambda: rig.rows() == rig.count("records") == 100)
     admin = AdminClient(rig.client)
     admin.delete_topics([rig.config.kafka.topic("calibrated")])[rig.config.kafka.topic("calibrated")].result()
-    rig.wait(lambda: rig.log().count("made anew") == 3)
+    rig.wait(lambda: rig.log().count("made anew") >= 3)
     rig.send("narratives", map(narrative, reports(40, 8)))
     rig.wait(lambda: rig.rows() == rig.count("records") == 140)
     assert len(set(rig.parquet()["id"].to_pylist())) == 140

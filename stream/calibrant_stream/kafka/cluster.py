@@ -62,6 +62,9 @@ class Cluster:
                 self._leaders[TopicPartition(topic["name"], each["index"])] = self.brokers[each["leader"]]
         return {topic["name"]: topic for topic in response["topics"]}
 
+    async def topic_id(self, name: str) -> str:
+        return str((await self._retrying(lambda: self.describe([name])))[name]["id"])
+
     async def starts(self, partitions: Collection[TopicPartition]) -> Offsets:
         return await self._list_offsets(partitions, EARLIEST)
 

@@ -10,7 +10,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from calibrant_models.errors import UserError
 from calibrant_stream.config import Kafka, Role, TopicKind
-from calibrant_stream.kafka.clients import attempt_to_close, connection, servers
+from calibrant_stream.kafka.clients import StartOver, attempt_to_close, connection, servers
 from calibrant_stream.kafka.cluster import Cluster
 
 Access = Literal["Describe", "Read", "Write", "Read and Write"]
@@ -42,6 +42,11 @@ class Topic:
     @property
     def written_by_scorers(self) -> bool:
         return self.kind in ("calibrated", "dead_letters", "progress")
+
+    async def confirm(self, cluster: Cluster) -> None:
+        """Call it between fetching and committing. Records are fetched by name, and so may be another topic's."""
+        if await cluster.topic_id(self.name) != self.id:
+            raise StartOver(f"{self.name} was made anew")
 
     def partition_key(self, partition: int) -> str:
         return f"{self.id[:8]}-{partition}"

@@ -78,6 +78,7 @@ class Intake:
                 fetched = replace(
                     fetched, records=[record for record in fetched.records if record.offset >= position.offset]
                 )
+                await self.partitions[fetched.partition].confirm(self._cluster)
                 await self._apply(fetched, position.past(fetched))
             return True
 

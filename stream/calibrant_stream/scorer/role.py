@@ -121,6 +121,7 @@ class _Session:
         member = self._member
         while True:
             job = await self._jobs.get()
+            await self._topics["narratives"].confirm(self._cluster)
             result = await job.result
             async with member.lock:
                 written = await self._commit(job, result) if job.epoch == member.epoch else {}

@@ -79,6 +79,8 @@ class _Session:
         try:
             while time.monotonic() < stop_by:
                 batch, epoch = await member.poll(POLL_S, POLL_RECORDS), member.epoch
+                if batch:
+                    await self._topic.confirm(self._cluster)
                 async with member.lock:
                     for fetched in batch if epoch == member.epoch else ():
                         await self._take(fetched)
