@@ -16,11 +16,12 @@ x-role: &role
 
 services:
   kafka:
-    image: apache/kafka:4.4.0
+    # A lone broker of 4.3 or 4.4 can leave a transaction hanging when it restarts: see docs/operating.md.
+    image: apache/kafka:4.2.0
     ports:
       - 127.0.0.1:9092:9092
     volumes:
-      - kafka:/var/lib/kafka/data
+      - kafka-4.2:/var/lib/kafka/data
     environment:
       KAFKA_NODE_ID: 1
       KAFKA_PROCESS_ROLES: broker,controller
@@ -49,4 +50,4 @@ services:
 
 volumes:
   data:
-  kafka:
+  kafka-4.2: # named for its version, as Kafka may not open a folder that a later one has written

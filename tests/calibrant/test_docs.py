@@ -65,4 +65,5 @@ def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()
-        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '[ -]')}$", path.read_text(), re.M | re.I)
+        heading = rf"^#+ {anchor.replace('-', '[ -]')}$"
+        assert not anchor or re.search(heading, path.read_text().replace("'", ""), re.M | re.I)

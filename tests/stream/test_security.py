@@ -3,6 +3,7 @@
 import asyncio
 import re
 import uuid
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,9 @@ PASSWORD = "hunter2-secret"
 MECHANISMS = {"scorer": "PLAIN", "sink": "SCRAM-SHA-256", "monitor": "SCRAM-SHA-512"}
 MANUAL = (Path(__file__).parents[2] / "docs" / "operating.md").read_text()
 ACLS = re.findall(
-    r"^\| (scorer|sink|monitor) \| (Read|Write) \| (topic|group|transactional id) \| (.+) \|$", MANUAL, re.M
+    r"^\| (scorer|sink|monitor) \| (Read|Write|Read and Write|Describe) \| (topic|group|transactional id) \| (.+) \|$",
+    MANUAL,
+    re.M,
 )
 
 
@@ -79,10 +82,10 @@ def rig(secure, bundle, tmp_path, monkeypatch):
         yield made
 
 
-def grant(rig, withheld=()):
+def grant(rig, withheld=(), acls=ACLS):
     kafka, bindings = rig.config.kafka, []
-    for role, operation, kind, names in ACLS:
-        for name in re.findall(r"`calibrant\.([a-z-]+?)-?`", names):
+    for role, operations, kind, names in acls:
+        for name, operation in product(re.findall(r"`calibrant\.([a-z-]+?)-?`", names), operations.split(" and ")):
             own = {"topic": lambda n: kafka.topic(n.replace("-", "_")), "group": kafka.group}.get(
                 kind, lambda _: kafka.transactional_id_prefix
             )
@@ -116,10 +119,23 @@ def test_the_documented_acls_are_enough(rig, monkeypatch):
     sent = reports(600, winter=True)
     rig.send("narratives", map(narrative, sent))
     rig.send("labels", map(labels, sent))
-    rig.wait(lambda: rig.read("alerts"))
+    rig.wait(lambda: rig.read("alerts") and rig.read("progress"))
+    rig.wait(lambda: rig.get(rig.running("monitor")[0], "/")[1].count(">running<") == 3)
     rig.assert_exactly_once(sent)
     assert asyncio.run(check_access(rig.config.kafka, "scorer")).endswith("its topics and group")
     assert PASSWORD not in rig.log() and PASSWORD not in repr(rig.config)
+
+
+def test_the_service_runs_without_the_further_acls_and_says_what_it_lacks(rig, monkeypatch):
+    grant(rig, acls=ACLS[:-3])
+    for role in ROLES:
+        start_as(rig, role, monkeypatch)
+    rig.play(sent := reports(100))
+    rig.wait(lambda: "lacks the permission Describe on group" in rig.get(rig.running("monitor")[0], "/")[1])
+    rig.assert_exactly_once(sent)
+    assert "Progress is kept only in the group's offsets" in rig.log()
+    rig.broker.admin.delete_consumer_groups([group := rig.config.kafka.group("scorer")])[group].result()
+    assert start_as(rig, "scorer", monkeypatch).wait(60) == 2 and "has no offsets" in rig.log()
 
 
 @pytest.mark.parametrize(
