@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from calibrant.tables.source import FileSource
 from calibrant_models.bundle import load_bundle
-from calibrant_models.cache import cache_folder
-from calibrant_models.encoders.backend import embed
-from calibrant_models.encoders.choice import open_backend
-from calibrant_models.encoders.text import TextReader
+from calibrant_models.encoders.encoder import embed
+from calibrant_models.encoders.runtimes.choice import open_backend
+from calibrant_models.encoders.text.reader import TextReader
+from calibrant_models.files import cache_folder
+from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.reports import ReportTable
 from calibrant_models.schema import read_schema
-from calibrant_models.tables.labelled import read_labelled
-from calibrant_models.tables.reports import ReportTable
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training.parts import Part, duplicate_groups, split
 
 if not os.environ.get("CALIBRANT_DATA"):
@@ -27,7 +27,7 @@ BINARY = [name for name, variable in SCHEMA.variables.items() if variable.binary
 
 @cache
 def labelled(part):
-    source = TableSource(DATA / "ciss" / f"{part}.parquet")
+    source = FileSource(DATA / "ciss" / f"{part}.parquet")
     return read_labelled(ReportTable(source, SCHEMA.columns), SCHEMA, ["survey_weight"])
 
 

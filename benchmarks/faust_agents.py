@@ -13,7 +13,7 @@ import faust
 import orjson
 
 from benchmarks.no_encoder import model_without_encoder
-from calibrant_models.tables.json_rows import json_rows
+from calibrant_stream.codecs.arrow import json_rows
 from calibrant_stream.codecs.calibrated import record_headers
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.config import Scorer, read_config
@@ -54,7 +54,7 @@ async def main(job, config, records):
         model, out = model_without_encoder(config.bundle), app.topic(kafka.topic("calibrated"))
         reader = NarrativeReader(model.card, Scorer())
         async for values in stream.take(config.scorer.batch_size, within=config.scorer.deadline_ms / 1000):
-            reports = reader.reports([reader.read(value) for value in values])
+            reports, _ = reader.read(values)
             table, encoded = model.score_reports(reports, time.time_ns() // 1000)
             for id_, value, headers in zip(
                 reports.ids, json_rows(table), record_headers(model.card, encoded.logits), strict=True

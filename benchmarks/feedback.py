@@ -9,9 +9,9 @@ from benchmarks.output import show
 from calibrant import metrics
 from calibrant_kernels.decisions import draw
 from calibrant_models.calibration.maps import uncalibrated
-from calibrant_models.encoders.weights import load_pretrained
+from calibrant_models.encoders.bert.weights import load_pretrained
+from calibrant_models.reports.feedback import feedback_codes
 from calibrant_models.schema import DEFAULT_ENCODER, Schema
-from calibrant_models.tables.feedback import feedback_codes
 from calibrant_models.training.calibrate import calibrate_variable
 from calibrant_models.training.frozen import fit_frozen
 from calibrant_models.training.learn import LEAST_CHANCE, TEST_FOLDS, Answers, update_head

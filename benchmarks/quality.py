@@ -14,15 +14,15 @@ from sklearn.frozen import FrozenEstimator
 from benchmarks.ciss import BINARY, SCHEMA, Trained, embeddings, labelled, parts_of
 from benchmarks.output import show
 from calibrant import Calibrator, metrics
-from calibrant_models.aggregation.aggregate import aggregate
-from calibrant_models.encoders.weights import load_pretrained
+from calibrant.analysis.aggregation.aggregate import aggregate
+from calibrant.tables.source import FileSource
+from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.evaluation.decisions import costs
 from calibrant_models.network import Encoded
 from calibrant_models.policy import Rule
+from calibrant_models.reports.parser import Reports
 from calibrant_models.schema import DEFAULT_ENCODER, Schema
 from calibrant_models.scoring import Model
-from calibrant_models.tables.reports import Reports
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training.calibrate import calibrate
 from calibrant_models.training.frozen import fit_frozen
 from tests.support.tiny import save
@@ -76,7 +76,7 @@ def scored_file(bundle, logits, path, **columns):
     test, rows = labelled("test").reports, len(logits)
     model, encoded = Model(bundle, None), Encoded(None, logits, np.zeros(rows, np.int8), np.zeros(rows, bool))
     table = model.tabulate(Reports(test.texts, test.fields), encoded, 0)
-    return TableSource(save(pa.table(table.to_pydict() | columns), path))
+    return FileSource(save(pa.table(table.to_pydict() | columns), path))
 
 
 def coverage_by_site(trained, folder):
@@ -100,7 +100,7 @@ def coverage_by_site(trained, folder):
         return np.mean(covered), np.mean([row["rate_high"] - row["rate_low"] for row in rows])
 
     samples = (table.take(np.random.default_rng(seed).permutation(len(table))[: len(table) // 5]) for seed in range(10))
-    corrected = np.mean([coverage(TableSource(save(sample, folder / "labels.parquet"))) for sample in samples], axis=0)
+    corrected = np.mean([coverage(FileSource(save(sample, folder / "labels.parquet"))) for sample in samples], axis=0)
     show(["by site", "coverage", "mean width"], [["scores alone", *coverage(None)], ["a fifth labelled", *corrected]])
 
 

@@ -10,9 +10,8 @@ from sklearn.metrics import average_precision_score
 
 from benchmarks.ciss import BINARY, SCHEMA, embeddings, labelled
 from benchmarks.output import show
-from calibrant_models.encoders.weights import load_pretrained
-from calibrant_models.review.choice import choose
-from calibrant_models.review.wants import wants_from_scores
+from calibrant.analysis.review.criteria import choose, criteria_from_scores
+from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.schema import DEFAULT_ENCODER
 from calibrant_models.training.calibrate import calibrate
 from calibrant_models.training.frozen import fit_frozen
@@ -51,12 +50,12 @@ def main():
             head, maps = fit(x, labels, rows)
             results["review", len(rows)].append(precision(head))
             z = head.logits(x)
-            wants = [
-                want
+            criteria = [
+                criterion
                 for name, span in SCHEMA.spans.items()
-                for want in wants_from_scores(name, maps[name].apply(z[:, span]))
+                for criterion in criteria_from_scores(name, maps[name].apply(z[:, span]))
             ]
-            rows = np.r_[rows, list(choose(wants, x, np.setdiff1d(order, rows), STEP))]
+            rows = np.r_[rows, list(choose(criteria, x, np.setdiff1d(order, rows), STEP))]
     curve = [np.mean(results["random", size]) for size in RANDOM_SIZES]
     active = [np.mean(found) if (found := results.get(("review", size))) else "" for size in RANDOM_SIZES]
     matched = [mean and round(np.interp(mean, curve, RANDOM_SIZES)) for mean in active]

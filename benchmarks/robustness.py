@@ -14,14 +14,14 @@ import pyarrow.parquet as pq
 import calibrant
 from benchmarks.ciss import BINARY, DATA, SCHEMA, labelled
 from benchmarks.output import show
+from calibrant.analysis.drafting.draft import draft_schema
+from calibrant.tables.source import FileSource
 from calibrant_models.calibration.estimator import SMALLEST
-from calibrant_models.drafting.draft import draft_schema
 from calibrant_models.outcomes import label_losses
 from calibrant_models.progress import silent
+from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.reports import ReportTable
 from calibrant_models.schema import Schema
-from calibrant_models.tables.labelled import read_labelled
-from calibrant_models.tables.reports import ReportTable
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training.targets import Targets
 from calibrant_models.training.train import Options, train
 from tests.support.certainty import most_errors, near_certain
@@ -107,8 +107,8 @@ def twenty_news():
 def work_injuries(folder):
     """A frozen bundle, trained on the even rows and judged on the odd."""
     table = pq.read_table(DATA / "mhlw" / "injuries-ja.parquet")
-    even, odd = (TableSource(save(table[at::2], folder / f"{at}.parquet")) for at in (0, 1))
-    schema = Schema.model_validate(tomllib.loads(draft_schema(TableSource(DATA / "mhlw" / "injuries-ja.parquet"))[0]))
+    even, odd = (FileSource(save(table[at::2], folder / f"{at}.parquet")) for at in (0, 1))
+    schema = Schema.model_validate(tomllib.loads(draft_schema(FileSource(DATA / "mhlw" / "injuries-ja.parquet"))[0]))
     train(schema, even, Options("frozen"))[0].save(folder / "bundle")
     later_reports(calibrant.load(folder / "bundle"), "mhlw", read_labelled(ReportTable(odd, schema.columns), schema))
 

@@ -9,11 +9,12 @@ from typing import Literal
 
 import numpy as np
 
+from calibrant.extras import install_advice
 from calibrant_models.bundle import Bundle, load_bundle
-from calibrant_models.encoders.backend import Backend, BackendUnavailable, embed
-from calibrant_models.encoders.choice import CONCRETE, open_backend
-from calibrant_models.encoders.text import TextReader
-from calibrant_models.encoders.weights import load_pretrained
+from calibrant_models.encoders.bert.weights import load_pretrained
+from calibrant_models.encoders.encoder import Backend, BackendUnavailable, embed
+from calibrant_models.encoders.runtimes.choice import CONCRETE, open_backend
+from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
 from calibrant_models.probes import SENTENCES, check_probes, make_probes
 from calibrant_models.schema import DEFAULT_ENCODER, Text
@@ -43,7 +44,8 @@ def _backends(bundle: Bundle | None) -> Iterator[Check]:
     reader, probes = TextReader(weights.tokenizer_json, text), bundle.probes if bundle else make_probes(weights, text)
     for name in CONCRETE:
         try:
-            backend = open_backend(name, weights)
+            with install_advice():
+                backend = open_backend(name, weights)
         except UserError as error:
             yield Check(name, "unavailable", str(error))
             continue
@@ -65,7 +67,7 @@ def _backends(bundle: Bundle | None) -> Iterator[Check]:
 
 def _speed(reader: TextReader, backend: Backend) -> str:
     """Tokenizing included, on texts about as long as a crash summary."""
-    rng, rows = np.random.default_rng(0), backend.token_budget // 8
+    rng, rows = np.random.default_rng(0), backend.limits.tokens // 8
     texts = [" ".join(rng.choice(SENTENCES, rng.integers(3, 9))) for _ in range(rows)]
     ids = reader.read(texts).ids
     embed(backend, ids)

@@ -4,13 +4,13 @@ import calibrant
 from benchmarks.ciss import DATA
 from benchmarks.output import show
 from benchmarks.speed.targets import at_most
+from calibrant.tables.source import FileSource
 from calibrant_models.evaluation.decisions import Goals
 from calibrant_models.evaluation.evaluate import evaluate_table
-from calibrant_models.tables.source import TableSource
 
 
 def accuracy(bundles):
-    source = TableSource(DATA / "ciss" / "test.parquet")
+    source = FileSource(DATA / "ciss" / "test.parquet")
     default, fast = (evaluate_table(calibrant.load(path), source, Goals()) for path in bundles)
     rows = [
         [

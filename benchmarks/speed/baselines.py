@@ -7,9 +7,9 @@ import numpy as np
 import transformers
 from tokenizers import Tokenizer
 
-from calibrant_models.encoders.batching import by_length, pad
-from calibrant_models.encoders.graph import build_graph
-from calibrant_models.encoders.torch_backend import bert_from
+from calibrant_models.encoders.bert.batching import by_length, pad
+from calibrant_models.encoders.bert.graph import build_graph
+from calibrant_models.encoders.bert.in_torch import torch_bert
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 transformers.logging.set_verbosity_error()
@@ -30,7 +30,7 @@ def fast_tokenizer(bundle):
 
 def pipeline(bundle):
     """One text at a time, its default and, on a CPU, its fastest."""
-    bert = bert_from(bundle.encoder)
+    bert = torch_bert(bundle.encoder)
     bert.config.num_labels = bundle.schema.width
     model = transformers.BertForSequenceClassification(bert.config).eval()
     model.bert.load_state_dict(bert.state_dict(), strict=False)
@@ -60,7 +60,7 @@ def onnx_runtime(bundle):
 def sentence_transformers_fp16(bundle, folder):
     from sentence_transformers import SentenceTransformer
 
-    bert_from(bundle.encoder).save_pretrained(folder)
+    torch_bert(bundle.encoder).save_pretrained(folder)
     fast_tokenizer(bundle).save_pretrained(folder)
     model = SentenceTransformer(folder, device="cuda").half()
     return lambda texts: model.encode(texts, batch_size=256)

@@ -6,7 +6,7 @@ import joblib
 import numpy as np
 
 from benchmarks.measuring import best_seconds
-from calibrant_models.encoders.openvino_backend import openvino
+from calibrant_models.encoders.runtimes.openvino_backend import openvino
 
 SIZE, PRODUCTS = 512, 100
 

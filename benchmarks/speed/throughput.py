@@ -13,8 +13,8 @@ from benchmarks.speed.ceiling import ceiling_flops
 from benchmarks.speed.inputs import TEXTS
 from benchmarks.speed.targets import at_least, at_most
 from benchmarks.streaming import Reader, default_rig, kafka_to_kafka, latencies, records_of
-from calibrant_models.file_scoring import score_file
-from calibrant_models.tables.source import TableSource
+from calibrant.analysis.scoring import score_file
+from calibrant.tables.source import FileSource
 from calibrant_stream.local.broker import local_broker
 from tests.support.tiny import save
 
@@ -67,7 +67,7 @@ def _rates(models, rigs, readers):
     usual = {PIPELINE: baselines.pipeline(bundle), ONNX: baselines.onnx_runtime(bundle)}
     for turn in range(ROUNDS + 1):
         texts = TEXTS[turn * ROUND_TEXTS :][:ROUND_TEXTS]
-        source = TableSource(save(pa.Table.from_pylist(records_of(texts, turn)), folder / "in.parquet"))
+        source = FileSource(save(pa.Table.from_pylist(records_of(texts, turn)), folder / "in.parquet"))
         for name, run in usual.items():
             some = texts[:: 40 if not turn else PIPELINE_EVERY if name == PIPELINE else 1]
             spent[name, "in memory"].append(seconds(run, some) * len(texts) / len(some))

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from calibrant.cli import analysis, service, training
+from calibrant.extras import install_advice
 from calibrant_models.errors import UserError
 
 app = typer.Typer(
@@ -44,7 +45,8 @@ def main() -> None:
     for package in ("calibrant_models", "calibrant_stream"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
-        app(prog_name="calibrant")
+        with install_advice():
+            app(prog_name="calibrant")
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

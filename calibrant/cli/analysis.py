@@ -26,8 +26,8 @@ def score(
 
     Example: calibrant score bundle reports.csv --out scored.parquet
     """
+    from calibrant.analysis.scoring import score_file
     from calibrant.reports import terminal
-    from calibrant_models.file_scoring import score_file
     from calibrant_models.files import refuse_overwriting
     from calibrant_models.scoring import load_model
 
@@ -58,19 +58,23 @@ def evaluate(
 
     Example: calibrant evaluate bundle labelled.csv --html report.html
     """
-    from calibrant.reports import pages, summaries, terminal
-    from calibrant_models.evaluation.decisions import Goals
-    from calibrant_models.evaluation.evaluate import evaluate_table
+    from calibrant import api
+    from calibrant.reports import summaries, terminal
     from calibrant_models.files import refuse_overwriting, write_atomically
-    from calibrant_models.scoring import load_model
 
     refuse_overwriting([json, html], [bundle, table, policy])
     with terminal.progress_bar() as progress:
-        evaluation = evaluate_table(
-            load_model(bundle, policy, backend), read(table), Goals(recall, precision), by, progress
+        evaluation = api.evaluate(
+            bundle,
+            read(table),
+            policy=policy,
+            by=by,
+            recall=recall,
+            precision=precision,
+            html=html,
+            backend=backend,
+            progress=progress,
         )
-    if html:
-        write_atomically(html, pages.evaluation_page(evaluation).encode())
     if json == Path("-"):
         sys.stdout.buffer.write(evaluation.json())
         return
@@ -99,11 +103,11 @@ def aggregate(
 
     Example: calibrant aggregate scored.parquet --by site year --out rates.csv
     """
+    from calibrant.analysis.aggregation import aggregate as aggregation
     from calibrant.reports import terminal, trend
-    from calibrant_models.aggregation import aggregate as aggregation
+    from calibrant.tables.writer import check_writable, write_table
     from calibrant_models.bundle import load_bundle
     from calibrant_models.files import refuse_overwriting
-    from calibrant_models.tables.writer import check_writable, write_table
 
     if more and not by:
         raise UserError(f"Give one scored file or folder, not also {more[0]}.")

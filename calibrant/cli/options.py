@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from calibrant_models.tables.source import DateOrder, DecimalMark, TableSource, check_time_format
+from calibrant.tables.source import FileSource
+from calibrant_models.reports.source import DateOrder, DecimalMark, TableSource, check_time_format
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that train wrote.")]
 TablePath = Annotated[Path, Argument(metavar="TABLE", help="CSV, TSV, JSON Lines, Parquet or Excel.")]
@@ -33,7 +34,7 @@ def _reading(
     decimal: Annotated[DecimalMark | None, Option(help="For numbers like 1,234.")] = None,
 ) -> Reading:
     columns, layout = (tuple(id_column or ()), tuple(text_column or ())), time_format and check_time_format(time_format)
-    settings = TableSource(Path(), encoding, sheet, *columns, date_order, decimal, layout)
+    settings = FileSource(Path(), encoding, sheet, *columns, date_order, decimal, layout)
     return lambda path: replace(settings, path=path)
 
 

@@ -20,8 +20,8 @@ def init(
 
     Example: calibrant init reports.csv --out schema.toml
     """
+    from calibrant.analysis.drafting import draft
     from calibrant.reports import terminal
-    from calibrant_models.drafting import draft
     from calibrant_models.files import refuse_overwriting, write_atomically
 
     refuse_overwriting([out], [table])
@@ -59,25 +59,26 @@ def train(
 
     Example: calibrant train schema.toml reports.csv --out bundle
     """
-    from calibrant.reports import pages, summaries, terminal
-    from calibrant_models.bundle import REPORT, check_replaceable
-    from calibrant_models.files import refuse_overwriting
-    from calibrant_models.schema import read_schema
-    from calibrant_models.training import train as training
+    from calibrant import api
+    from calibrant.reports import summaries, terminal
+    from calibrant_models.bundle import REPORT
 
-    if frozen and fast:
-        raise UserError("--frozen and --fast are different recipes. Choose one.")
-    if unlabelled and not fast:
-        raise UserError("--unlabelled is for distillation. Add --fast.")
-    refuse_overwriting([out], [schema, table, unlabelled])
-    check_replaceable(out)
-    mode: training.Mode = "frozen" if frozen else "fast" if fast else "full"
-    options = training.Options(mode, encoder, seed, loss, split_by_time, read(unlabelled) if unlabelled else None)
     with terminal.progress_bar() as progress:
-        bundle, evaluation = training.train(read_schema(schema), read(table), options, progress)
-    bundle.save(out, pages.evaluation_page(evaluation))
+        evaluation = api.train(
+            schema,
+            read(table),
+            out,
+            frozen=frozen,
+            fast=fast,
+            encoder=encoder,
+            loss=loss,
+            split_by_time=split_by_time,
+            unlabelled=unlabelled and read(unlabelled),
+            seed=seed,
+            progress=progress,
+        )
     summaries.show_evaluation(evaluation)
-    terminal.say(f"Wrote bundle {bundle.id} to {out}. Its report is {out / REPORT}.")
+    terminal.say(f"Wrote bundle {evaluation.bundle} to {out}. Its report is {out / REPORT}.")
 
 
 @reads_tables
@@ -96,12 +97,12 @@ def review(
 
     Example: calibrant review bundle unlabelled.csv --budget 500 --out sheet.xlsx
     """
+    from calibrant.analysis.review.sheet import Request, review_sheet
     from calibrant.reports import terminal
+    from calibrant.tables.writer import check_writable, write_table
     from calibrant_models.bundle import load_bundle
     from calibrant_models.files import refuse_overwriting
-    from calibrant_models.review.sheet import Request, review_sheet
     from calibrant_models.schema import read_schema
-    from calibrant_models.tables.writer import check_writable, write_table
 
     refuse_overwriting([out], [bundle, table, *(labelled or [])])
     check_writable(out, budget)
@@ -130,21 +131,11 @@ def recalibrate(
 
     From the labels since each variable's open alert: calibrant recalibrate bundle monitor.db --out bundle2
     """
+    from calibrant import api
     from calibrant.reports import summaries, terminal
-    from calibrant_models.bundle import check_replaceable, load_bundle
-    from calibrant_models.drift.recovery import STATE_SUFFIXES, recalibrate_from_state
-    from calibrant_models.files import refuse_overwriting
-    from calibrant_models.scoring import load_model
-    from calibrant_models.training.recalibrate import recalibrate_from_table
 
-    refuse_overwriting([out], [bundle, table])
-    check_replaceable(out)
     with terminal.progress_bar() as progress:
-        if since or table.suffix.lower() in STATE_SUFFIXES:
-            update = recalibrate_from_state(load_bundle(bundle), table, since, progress)
-        else:
-            update = recalibrate_from_table(load_model(bundle, backend=backend), read(table), progress)
-    update.bundle.save(out)
+        update = api.recalibrate(bundle, read(table), out, since=since, backend=backend, progress=progress)
     summaries.show_update(update)
     terminal.say(
         f"Wrote bundle {update.bundle.id} to {out}" + ("." if update.better else ", with the old calibrators.")

@@ -15,15 +15,15 @@ from calibrant.reports import terminal
 from calibrant.reports.numbers import figure
 from calibrant.service import role_command
 from calibrant_models.bundle import load_bundle
-from calibrant_models.columns import CALIBRATED
+from calibrant_models.card import CALIBRATED
 from calibrant_models.drift.overview import overview
 from calibrant_models.drift.store import Store
 from calibrant_models.errors import UserError
+from calibrant_models.reports.labelled import label_columns
+from calibrant_models.reports.narrative import join_text
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import Schema
-from calibrant_models.tables.labelled import label_columns
-from calibrant_models.tables.narrative import join_text
-from calibrant_models.tables.reports import ReportTable
-from calibrant_models.tables.source import TableSource
 from calibrant_stream.codecs.tables import Keyed, label_records, narrative_records
 from calibrant_stream.config import Config, read_config
 from calibrant_stream.local.broker import local_broker

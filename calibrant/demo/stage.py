@@ -9,9 +9,10 @@ import tomli_w
 
 from calibrant.demo.synthetic import SCHEMA, miscoded, synthetic_reports
 from calibrant.reports import terminal
+from calibrant.tables.source import FileSource
+from calibrant.tables.writer import write_table
 from calibrant_models.errors import UserError
-from calibrant_models.tables.source import TableSource
-from calibrant_models.tables.writer import write_table
+from calibrant_models.reports.source import TableSource
 from calibrant_models.training.train import Options, train
 
 CONFIG, LOG, PARQUET, STATE = "demo.toml", "service.log", "parquet", "monitor.db"
@@ -36,16 +37,20 @@ def clear_stage(out: Path, inputs: list[Path]) -> None:
     (out / CONFIG).touch()
 
 
+def write_synthetic_tables(out: Path) -> None:
+    later = pa.concat_tables([synthetic_reports(HEALTHY_ROWS, 2), synthetic_reports(DRIFTED_ROWS, 3, winter=True)])
+    for name, table in zip(SYNTHETIC[1:], (synthetic_reports(TRAINING_ROWS, 1), later), strict=True):
+        write_table(out / name, table.schema, [miscoded(table, len(table))])
+
+
 def train_on_synthetic_reports(out: Path) -> tuple[Path, TableSource]:
     """The bundle, and the table to stream."""
     bundle_path, labelled, stream = (out / name for name in SYNTHETIC)
-    later = pa.concat_tables([synthetic_reports(HEALTHY_ROWS, 2), synthetic_reports(DRIFTED_ROWS, 3, winter=True)])
-    for path, table in ((labelled, synthetic_reports(TRAINING_ROWS, 1)), (stream, later)):
-        write_table(path, table.schema, [miscoded(table, len(table))])
+    write_synthetic_tables(out)
     with terminal.progress_bar() as progress:
-        bundle, _ = train(SCHEMA, TableSource(labelled), Options("frozen"), progress)
+        bundle, _ = train(SCHEMA, FileSource(labelled), Options("frozen"), progress)
     bundle.save(bundle_path)
-    return bundle_path, TableSource(stream)
+    return bundle_path, FileSource(stream)
 
 
 def write_config(out: Path, bundle: Path, bootstrap: str, prefix: str, *, own_cluster: bool) -> Path:

@@ -92,7 +92,7 @@ class Dashboard:
         if endpoints.trouble:
             return Condition(endpoints.trouble, "bad")
         if not endpoints.connected:
-            return Condition(f"Kafka unreachable since {moment(endpoints.last_connected)}", "bad")
+            return Condition(f"Kafka unreachable since {moment(endpoints.last_connected)}: {endpoints.outage}", "bad")
         for tone in ("bad", "warn"):
             for role, condition in conditions.items():
                 if condition.tone == tone:

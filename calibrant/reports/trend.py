@@ -16,7 +16,7 @@ from calibrant.reports.pages import PAGES
 from calibrant.reports.plots import GREY, styled, svg
 from calibrant_models.errors import UserError
 from calibrant_models.files import atomic_file
-from calibrant_models.schema import fold
+from calibrant_models.schema import name_key
 
 SUFFIXES = (".svg", ".png", ".html")
 MOST_LINES, MOST_TICKS, PANELS_ACROSS = 6, 8, 4
@@ -30,7 +30,7 @@ def check_plottable(path: Path) -> None:
 @styled
 def write_trend(path: Path, table: pa.Table, keys: Sequence[str]) -> None:
     """Along the month or year, if there is one, with a line for each of the largest other groups."""
-    timed = [key for period in ("month", "year") for key in keys if fold(key) == period]
+    timed = [key for period in ("month", "year") for key in keys if name_key(key) == period]
     along = [*timed, *keys, ""][0]
     rows = [row for row in table.to_pylist() if row["rate"] is not None]
     steps = sorted({row.get(along) for row in rows}, key=lambda step: (step is None, step))

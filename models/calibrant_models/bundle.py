@@ -14,18 +14,19 @@ from safetensors.numpy import load, save
 from calibrant_kernels.arrays import Floats
 from calibrant_models.calibration.fitted import Calibration
 from calibrant_models.card import Card, Reference
+from calibrant_models.encoders.bert.weights import Architecture, Bert
+from calibrant_models.encoders.encoder import Encoder
 from calibrant_models.encoders.extent import Extent
-from calibrant_models.encoders.familiarity import Vocabulary
 from calibrant_models.encoders.head import Head
-from calibrant_models.encoders.language import has_other_script
-from calibrant_models.encoders.text import TextReader
-from calibrant_models.encoders.weights import Architecture, EncoderWeights
+from calibrant_models.encoders.text.familiarity import Vocabulary
+from calibrant_models.encoders.text.language import has_other_script
+from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
 from calibrant_models.files import atomic_folder
 from calibrant_models.policy import Policy
+from calibrant_models.reports.kept import KeptType
 from calibrant_models.schema import DEFAULT_ENCODER, Schema
 from calibrant_models.stored import FloatArray, IntArray, Stored, check_format
-from calibrant_models.tables.kept import KeptType
 
 FORMAT = 2
 MANIFEST, REPORT = "manifest.json", "report.html"
@@ -79,7 +80,7 @@ class HeldOut(Stored):
 class Bundle:
     schema: Schema
     kept: dict[str, KeptType]
-    encoder: EncoderWeights
+    encoder: Encoder
     head: Head
     calibrations: dict[str, Calibration]
     probes: Probes
@@ -210,7 +211,7 @@ def load_bundle(path: Path) -> Bundle:
         return Bundle(
             schema,
             manifest["kept"],
-            EncoderWeights(architecture, load(verified("encoder.safetensors")), verified("tokenizer.json").decode()),
+            Bert(architecture, load(verified("encoder.safetensors")), verified("tokenizer.json").decode()),
             Head(**load(verified("head.safetensors"))),
             {name: Calibration.model_validate(calibrators[name]) for name in schema.variables},
             probes,

@@ -1,5 +1,20 @@
 """Mistakes that the user can put right."""
 
+import importlib.util
+
+EXTRA_MODULES = {"train": ("torch", "transformers"), "tensorrt": ("tensorrt", "cuda")}
+
 
 class UserError(ValueError):
     """Its message gives the value, the place and the remedy, and is shown without a traceback."""
+
+
+class MissingExtra(UserError):
+    def __init__(self, extra: str, purpose: str) -> None:
+        super().__init__(f"{purpose} needs the '{extra}' extra.")
+        self.extra = extra
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if not all(map(importlib.util.find_spec, EXTRA_MODULES[extra])):
+        raise MissingExtra(extra, purpose)

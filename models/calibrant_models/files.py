@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import filelock
+import platformdirs
 
 from calibrant_models.errors import UserError
 
@@ -83,3 +84,9 @@ def write_atomically(path: Path, content: bytes) -> None:
 def _scratch_beside(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("CALIBRANT_CACHE") or platformdirs.user_cache_dir("calibrant")) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -9,13 +9,12 @@ import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.bundle import Bundle
-from calibrant_models.encoders.backend import Backend, embed
-from calibrant_models.encoders.choice import open_backend
-from calibrant_models.encoders.text import NO_TOKENS
-from calibrant_models.overlap import in_steps
+from calibrant_models.encoders.encoder import Backend, embed
+from calibrant_models.encoders.runtimes.choice import open_backend
+from calibrant_models.encoders.text.reader import NO_TOKENS
 from calibrant_models.probes import ROWS_TO_TRY, PrecisionTrial, check_probes
-from calibrant_models.progress import Progress
-from calibrant_models.status import Status
+from calibrant_models.progress import Progress, in_steps
+from calibrant_models.reports.status import Status
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,9 @@ import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle, Probes
-from calibrant_models.encoders.backend import Backend, BackendUnavailable, embed
-from calibrant_models.encoders.choice import open_backend
-from calibrant_models.encoders.text import TextReader
-from calibrant_models.encoders.weights import EncoderWeights
+from calibrant_models.encoders.encoder import Backend, BackendUnavailable, Encoder, embed
+from calibrant_models.encoders.runtimes.choice import open_backend
+from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
 from calibrant_models.schema import Text
 
@@ -28,9 +27,9 @@ WORST_PROBE = 0.05  # probes are few and unlike the user's reports, so one of th
 ROWS_TO_TRY = 300
 
 
-def make_probes(weights: EncoderWeights, settings: Text) -> Probes:
-    ids = TextReader(weights.tokenizer_json, settings).tokenize(TEXTS).ids
-    return Probes(texts=TEXTS, embeddings=embed(open_backend("openvino-fp32", weights), ids))
+def make_probes(encoder: Encoder, settings: Text) -> Probes:
+    ids = TextReader(encoder.tokenizer_json, settings).tokenize(TEXTS).ids
+    return Probes(texts=TEXTS, embeddings=embed(open_backend("openvino-fp32", encoder), ids))
 
 
 class PrecisionTrial:

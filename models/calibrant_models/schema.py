@@ -9,8 +9,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from calibrant_models.outcomes import BINARY_CLASSES
+from calibrant_models.reports.source import DateOrder, check_time_format
 from calibrant_models.settings import Section, read_settings
-from calibrant_models.tables.source import DateOrder, check_time_format
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -20,7 +20,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isin
 TimeFormat = Annotated[str, AfterValidator(check_time_format)]
 
 
-def fold(name: str) -> str:
+def name_key(name: str) -> str:
     """The form in which column and class names are compared: case, width and spacing do not count."""
     return re.sub(r"[\s_\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
 
@@ -44,7 +44,7 @@ class Text(Section):
     placeholders: tuple[str, ...] = ()
     replace: dict[Annotated[str, Field(pattern=r"\S")], str] = {}
 
-    def under(self, encoder: str, positions: int) -> Self:
+    def for_encoder(self, encoder: str, positions: int) -> Self:
         """For that encoder, which can read no more tokens than it has positions."""
         return self.model_copy(update={"encoder": encoder, "max_tokens": min(self.max_tokens, positions)})
 
@@ -79,7 +79,7 @@ class Variable(Section):
             raise ValueError("a binary variable takes neither classes nor keep_top_class")
         if not self.binary and len(self.classes) < 2:
             raise ValueError(f"a {self.kind} variable needs at least two classes")
-        if len({fold(name) for name in self.classes} - {""}) < len(self.classes):
+        if len({name_key(name) for name in self.classes} - {""}) < len(self.classes):
             raise ValueError(f"classes {list(self.classes)} must differ in more than case and spacing")
         if self.calibrator == ("vector" if self.binary else "platt"):
             raise ValueError("platt is for binary variables, and vector for the others")
@@ -112,7 +112,7 @@ class Schema(Section):
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
-        if len({fold(name) for name in self.variables}) < len(self.variables):
+        if len({name_key(name) for name in self.variables}) < len(self.variables):
             raise ValueError("variables' names must differ in more than case and spacing")
         return self
 

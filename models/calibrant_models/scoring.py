@@ -12,16 +12,15 @@ import pyarrow as pa
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.bundle import Bundle, load_bundle
 from calibrant_models.calibration.maps import uncalibrated
-from calibrant_models.card import Card
-from calibrant_models.columns import CALIBRATED, RAW
+from calibrant_models.card import CALIBRATED, RAW, Card
 from calibrant_models.network import Encoded, Network
-from calibrant_models.overlap import overlapped
 from calibrant_models.policy import Policy, read_policy
+from calibrant_models.progress import overlapped
+from calibrant_models.reports.frames import read_in_memory
+from calibrant_models.reports.kept import TIMESTAMP
+from calibrant_models.reports.parser import Reports
+from calibrant_models.reports.status import STATUS_NAMES
 from calibrant_models.schema import Variable
-from calibrant_models.status import STATUS_NAMES
-from calibrant_models.tables.in_memory import read_in_memory
-from calibrant_models.tables.kept import TIMESTAMP
-from calibrant_models.tables.reports import Reports
 
 
 class Clock:

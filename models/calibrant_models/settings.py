@@ -18,13 +18,18 @@ class Section(BaseModel):
 
 def read_settings(path: Path, build: Callable[[dict[str, Any]], T]) -> T:
     try:
-        return build(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return check_settings(path, tomllib.loads(path.read_text(encoding="utf-8-sig")), build)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise UserError(f"{path} is not valid UTF-8 TOML: {error}.") from None
+
+
+def check_settings(place: object, content: Any, build: Callable[[dict[str, Any]], T]) -> T:
+    try:
+        return build(content)
     except ValidationError as error:
-        raise UserError(f"{path}: {'; '.join(_explain(problem) for problem in error.errors())}.") from None
+        raise UserError(f"{place}: {'; '.join(_explain(problem) for problem in error.errors())}.") from None
 
 
 def _explain(problem: Any) -> str:

@@ -7,11 +7,11 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from calibrant_models.drift.settings import MonitorSettings
-from calibrant_models.encoders.choice import BackendName
+from calibrant_models.encoders.runtimes.choice import BackendName
 from calibrant_models.errors import UserError
+from calibrant_models.reports.source import DateOrder
 from calibrant_models.schema import TimeFormat
 from calibrant_models.settings import Section, read_settings
-from calibrant_models.tables.source import DateOrder
 
 Role = Literal["scorer", "sink", "monitor"]
 TopicKind = Literal["narratives", "calibrated", "labels", "alerts", "dead_letters", "bundles", "progress"]

@@ -8,8 +8,8 @@ from contextlib import closing
 
 from calibrant_models.bundle import load_bundle
 from calibrant_models.errors import UserError
-from calibrant_models.tables.reports import ReportTable
-from calibrant_models.tables.source import TableSource
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
 from calibrant_stream.codecs.tables import Keyed, label_records, narrative_records
 from calibrant_stream.config import Config, Kafka, TopicKind
 from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, new_producer, running

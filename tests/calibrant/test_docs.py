@@ -1,18 +1,25 @@
 """What the manual shows must work."""
 
 import doctest
+import os
 import re
+import signal
 import subprocess
 import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
+from calibrant.demo.stage import write_synthetic_tables
 from calibrant_models.calibration import estimator, metrics
+from calibrant_models.drift import detectors
 from calibrant_models.policy import read_policy
-from calibrant_models.schema import Schema
+from calibrant_models.schema import DEFAULT_ENCODER, Schema
 from calibrant_stream.config import Config
+from calibrant_stream.local.broker import free_port
 from tests.support.rig import Rig, narrative, reports
 
 ROOT = Path(__file__).parents[2]
@@ -23,9 +30,35 @@ def blocks(language, pages=PAGES):
     return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
 
 
-def test_the_python_examples_and_the_consumer_run(broker, bundle, tmp_path, monkeypatch):
+def stand_in_for_the_demo(folder, encoder):
+    """Its two tables, and the tiny encoder in a folder that has the default one's name."""
+    (folder / DEFAULT_ENCODER).parent.mkdir()
+    (folder / DEFAULT_ENCODER).symlink_to(encoder)
+    write_synthetic_tables(folder / "calibrant-demo")
+
+
+def test_the_walkthroughs_commands_run(encoder, tmp_path):
+    """As written, but for the ports."""
+    stand_in_for_the_demo(tmp_path, encoder)
+    kafka, monitor = free_port(), free_port()
+    script = "".join(blocks("sh", [ROOT / "docs" / "walkthrough.md"]))
+    script = script.replace(":9312", f":{monitor}").replace("calibrant broker", f"calibrant broker --port {kafka}")
+    settings = {"CALIBRANT_KAFKA__BOOTSTRAP": f"127.0.0.1:{kafka}", "CALIBRANT_MONITOR__PORT": str(monitor)}
+    environment = os.environ | settings | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    shell = subprocess.Popen(["bash", "-ec", script], cwd=tmp_path, env=environment, start_new_session=True)
+    try:
+        assert shell.wait(380) == 0
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGTERM)
+    assert len(pq.read_table(tmp_path / "parquet")) == len(pq.read_table(tmp_path / "scored.parquet")) == 4000
+    assert all((tmp_path / name).exists() for name in ("trend.svg", "bundle2", "sheet.xlsx", "first-sheet.csv"))
+
+
+def test_the_python_examples_and_the_consumer_run(broker, bundle, encoder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bundle").symlink_to(bundle)
+    stand_in_for_the_demo(tmp_path, encoder)
     (tmp_path / "policy.toml").write_text("[rollover]\nfalse_positive_cost = 1\nfalse_negative_cost = 9")
     with Rig(broker, tmp_path, bundle) as rig:
         rig.start("sink")
@@ -46,7 +79,7 @@ def test_the_python_examples_and_the_consumer_run(broker, bundle, tmp_path, monk
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("module", [estimator, metrics])
+@pytest.mark.parametrize("module", [estimator, metrics, detectors])
 def test_the_docstrings_examples_hold(module):
     results = doctest.testmod(module)
     assert results.attempted and not results.failed

@@ -12,14 +12,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import calibrant
+from calibrant.analysis.aggregation.aggregate import aggregate
+from calibrant.analysis.review.sheet import Request, review_sheet
+from calibrant.analysis.scoring import score_file
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models.aggregation.aggregate import aggregate
+from calibrant.tables.source import FileSource
 from calibrant_models.errors import UserError
-from calibrant_models.file_scoring import score_file
-from calibrant_models.review.sheet import Request, review_sheet
+from calibrant_models.reports.table import CHUNK_ROWS
 from calibrant_models.schema import Columns, Schema
-from calibrant_models.tables.reader import CHUNK_ROWS
-from calibrant_models.tables.source import TableSource
 from tests.support import tiny
 
 REPORTS = synthetic_reports(400, 12)
@@ -29,12 +29,12 @@ ROLLED, UPRIGHT = OPENING + "It ran into a ditch. It rolled over.", OPENING + "I
 
 def scored(model, folder, name, **columns):
     (folder / "out").mkdir(exist_ok=True)
-    score_file(model, TableSource(tiny.save(pa.table(columns), folder / "in.csv")), folder / "out" / name)
+    score_file(model, FileSource(tiny.save(pa.table(columns), folder / "in.csv")), folder / "out" / name)
     return folder / "out" / name
 
 
 def rollovers(path, **options):
-    return aggregate(TableSource(path), [], **options).table.to_pylist()[0]
+    return aggregate(FileSource(path), [], **options).table.to_pylist()[0]
 
 
 def figures(cli, bundle, table, *options):
@@ -104,12 +104,12 @@ def test_a_file_scored_by_a_clock_in_the_future_cannot_outrank_its_amendment_in_
 def test_a_label_finds_its_report_after_a_column_of_floats(model, tmp_path):
     path = scored(model, tmp_path, "a.parquet", id=["12", "007", "7"], text=[ROLLED, UPRIGHT, UPRIGHT])
     (tmp_path / "labels.csv").write_text("id,rollover\n12.0,yes\n007,no\n")
-    assert rollovers(path, labels=TableSource(tmp_path / "labels.csv"))["labels"] == 2
+    assert rollovers(path, labels=FileSource(tmp_path / "labels.csv"))["labels"] == 2
 
 
 def test_review_samples_reports_and_not_rows(model, tmp_path):
     table = pa.concat_tables([*[REPORTS[:20]] * 30, REPORTS]).select(["id", "text"])
-    sheet = review_sheet(model.bundle, TableSource(tiny.save(table, tmp_path / "a.csv")), Request(100, 1))
+    sheet = review_sheet(model.bundle, FileSource(tiny.save(table, tmp_path / "a.csv")), Request(100, 1))
     ids = sheet["id"].to_pylist()
     assert len(set(ids)) == 100 and len(set(ids) & set(REPORTS["id"][:20].to_pylist())) < 12
     assert sum(sheet["review_weight"].to_pylist()) == pytest.approx(400, abs=2)
@@ -148,11 +148,11 @@ def test_an_input_that_was_edited_to_the_same_size_and_time_is_scored_afresh(mod
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        score_file(model, TableSource(path), tmp_path / "out.parquet", progress=stop)
+        score_file(model, FileSource(path), tmp_path / "out.parquet", progress=stop)
     stat = path.stat()
     path.write_text(path.read_text().replace("a0,", "b0,"))
     os.utime(path, ns=(time.time_ns(), stat.st_mtime_ns))
-    assert score_file(model, TableSource(path), tmp_path / "out.parquet").resumed == 0
+    assert score_file(model, FileSource(path), tmp_path / "out.parquet").resumed == 0
     assert pq.read_table(tmp_path / "out.parquet")["id"][0].as_py() == "b0"
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from calibrant.demo.synthetic import synthetic_reports
-from calibrant_models.encoders import choice
-from calibrant_models.encoders.weights import WORDS
+from calibrant_models.encoders.bert.weights import WORDS
+from calibrant_models.encoders.runtimes import choice
 from calibrant_models.network import Network
 from calibrant_models.probes import ROWS_TO_TRY, TEXTS, settle_precision, with_bf16
 from calibrant_stream import serving

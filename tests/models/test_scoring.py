@@ -9,14 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import calibrant
+from calibrant.analysis.scoring import score_file
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
+from calibrant.tables.source import FileSource
 from calibrant_models.bundle import FILES, load_bundle
 from calibrant_models.calibration.maps import AffineMap
 from calibrant_models.errors import UserError
-from calibrant_models.file_scoring import score_file
+from calibrant_models.reports.table import CHUNK_ROWS
 from calibrant_models.scoring import Model
-from calibrant_models.tables.reader import CHUNK_ROWS
-from calibrant_models.tables.source import TableSource
 from tests.support.tiny import save
 
 CLASSES = SCHEMA.variables["collision"].classes
@@ -78,7 +78,7 @@ def test_bad_arguments_are_named(model, texts, ids, named):
 def test_the_top_class_survives_each_format(model, suffix, tmp_path):
     biased = Model(with_map(model, "collision", slope=np.ones(4), shift=np.array([0, 0, 0, 30.0])), model.network)
     reports, out = synthetic_reports(300, 4), tmp_path / f"out{suffix}"
-    score_file(biased, TableSource(save(reports, tmp_path / "in.csv")), out)
+    score_file(biased, FileSource(save(reports, tmp_path / "in.csv")), out)
     if suffix == ".csv":
         with out.open(newline="") as file:
             p = [[row[f"collision_calibrated_prob.{name}"] for name in CLASSES] for row in csv.DictReader(file)]
@@ -92,7 +92,7 @@ def test_the_top_class_survives_each_format(model, suffix, tmp_path):
 
 def test_an_interrupted_run_resumes_in_order_unless_the_input_has_changed(model, tmp_path, monkeypatch):
     reports, out = synthetic_reports(3 * CHUNK_ROWS + 5, 4), tmp_path / "out.parquet"
-    source = TableSource(save(reports, tmp_path / "in.parquet"))
+    source = FileSource(save(reports, tmp_path / "in.parquet"))
 
     def interrupted():
         def stop(stage, done, total):

@@ -12,9 +12,9 @@ import pytest
 
 import calibrant
 from calibrant.demo.synthetic import synthetic_reports
-from calibrant_models.encoders.cleaning import clean
+from calibrant_models.encoders.text.cleaning import clean
+from calibrant_models.reports.status import Status
 from calibrant_models.schema import DEFAULT_ENCODER
-from calibrant_models.status import Status
 from tests.support.tiny import save
 from tests.support.wordings import NON_NARRATIVES
 
@@ -58,7 +58,7 @@ def test_another_language_or_subject_is_unfamiliar_and_the_reports_are_not(model
 def test_an_older_english_bundle_turns_away_another_script(released):
     schema = released.bundle.schema
     english = replace(
-        released.bundle, schema=schema.model_copy(update={"text": schema.text.under(DEFAULT_ENCODER, 99)})
+        released.bundle, schema=schema.model_copy(update={"text": schema.text.for_encoder(DEFAULT_ENCODER, 99)})
     )
     texts = ["поцарапалимашину, it rolled", "It rolled over."]
     assert english.reader().read(texts).status.tolist() == [Status.UNFAMILIAR, Status.OK]

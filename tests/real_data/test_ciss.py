@@ -11,16 +11,16 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import calibrant
-from calibrant_models.aggregation.aggregate import aggregate
+from calibrant.analysis.aggregation.aggregate import aggregate
+from calibrant.analysis.scoring import score_file
+from calibrant.tables.source import FileSource
 from calibrant_models.bundle import load_bundle
 from calibrant_models.drift.store import Store
 from calibrant_models.drift.windows import window, window_figures
-from calibrant_models.encoders.backend import embed
-from calibrant_models.file_scoring import score_file
+from calibrant_models.encoders.encoder import embed
+from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.reports import ReportTable
 from calibrant_models.schema import read_schema
-from calibrant_models.tables.labelled import read_labelled
-from calibrant_models.tables.reports import ReportTable
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training.train import Options, train
 from tests.support.certainty import most_errors, near_certain
 from tests.support.half import HalfOnCpu
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.timeout(900)
 @pytest.fixture(scope="module")
 def ciss(data, tmp_path_factory):
     bundle, _ = train(
-        read_schema(data / "ciss" / "schema.toml"), TableSource(data / "ciss" / "train.parquet"), Options("frozen")
+        read_schema(data / "ciss" / "schema.toml"), FileSource(data / "ciss" / "train.parquet"), Options("frozen")
     )
     bundle.save(path := tmp_path_factory.mktemp("ciss") / "bundle")
     return path
@@ -41,15 +41,13 @@ def ciss(data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scored(ciss, data):
-    score_file(
-        calibrant.load(ciss), TableSource(data / "ciss" / "test.parquet"), path := ciss.with_name("2021.parquet")
-    )
+    score_file(calibrant.load(ciss), FileSource(data / "ciss" / "test.parquet"), path := ciss.with_name("2021.parquet"))
     return path
 
 
 def labelled_test(data):
     schema = read_schema(data / "ciss" / "schema.toml")
-    return read_labelled(ReportTable(TableSource(data / "ciss" / "test.parquet"), schema.columns), schema), schema
+    return read_labelled(ReportTable(FileSource(data / "ciss" / "test.parquet"), schema.columns), schema), schema
 
 
 def alerts(cli, bundle, table):
@@ -85,7 +83,7 @@ def test_intervals_by_site_cover_without_labels(data, scored):
     sites = test.reports.fields["site"].to_numpy()
     covered = [
         row["rate_low"] <= np.mean(y[(sites == row["site"]) & (y >= 0)]) <= row["rate_high"]
-        for row in aggregate(TableSource(scored), ["site"]).table.to_pylist()
+        for row in aggregate(FileSource(scored), ["site"]).table.to_pylist()
         if row["class"] is None and (y := known.get(row["variable"])) is not None
     ]
     assert 0.86 <= np.mean(covered) <= 0.96

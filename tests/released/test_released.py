@@ -15,14 +15,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import calibrant
-from calibrant_models.aggregation.aggregate import aggregate
+from calibrant.analysis.aggregation.aggregate import aggregate
+from calibrant.tables.source import FileSource
 from calibrant_models.bundle import load_bundle
 from calibrant_models.card import read_card
 from calibrant_models.drift.overview import overview
 from calibrant_models.drift.recovery import recalibrate_from_state
 from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Store
-from calibrant_models.tables.source import TableSource
 from calibrant_stream.codecs.calibrated import runs
 from calibrant_stream.kafka.positions import Position
 from calibrant_stream.sink.ledger import Ledger, folder_columns
@@ -64,7 +64,7 @@ def test_a_sink_folder_keeps_its_totals_and_its_place(stored):
     for name, offset in EXPECTED["offsets"].items():
         topic, partition = name.split("-")
         assert Ledger(folder, topic, int(partition)).resume().offset == offset
-    for row, wanted in zip(aggregate(TableSource(folder), []).table.to_pylist(), EXPECTED["totals"], strict=True):
+    for row, wanted in zip(aggregate(FileSource(folder), []).table.to_pylist(), EXPECTED["totals"], strict=True):
         assert row == pytest.approx(wanted)
 
 

@@ -6,12 +6,11 @@ import pyarrow as pa
 import pytest
 
 import calibrant
+from calibrant.analysis.aggregation.aggregate import aggregate
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models.aggregation.aggregate import aggregate
+from calibrant.tables.source import FileSource
 from calibrant_models.drift.windows import window
 from calibrant_models.schema import Columns, Schema, Variable
-from calibrant_models.tables.cells import BadCell
-from calibrant_models.tables.source import TableSource
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.codecs.tables import narrative_records
 from calibrant_stream.config import Scorer
@@ -41,7 +40,7 @@ def counted(rig, records):
     rig.wait(lambda: rig.rows() == rig.count("records") == records and rig.count("matched") == 1)
     with rig.state() as state:
         [forecast] = window(state, state.recall("bundle"), "rollover", 10).forecast
-    return aggregate(TableSource(rig.config.sink.path), []).table["rate"][0].as_py(), forecast
+    return aggregate(FileSource(rig.config.sink.path), []).table["rate"][0].as_py(), forecast
 
 
 def test_an_amendment_wins_after_a_clock_has_jumped_and_a_placeholder_never_does(rig, model):
@@ -69,20 +68,23 @@ def test_the_config_says_how_dates_are_read_and_a_dead_letter_names_its_key(mode
     def month(card, time, **settings):
         reader = NarrativeReader(card, Scorer(**settings))
         record = json.dumps({"id": "a", card.spec.columns.text[0]: ROLLED, "time": time}).encode()
-        return reader.reports([reader.read(record)]).fields["time"][0].as_py().month
+        reports, problems = reader.read([record])
+        return problems[0] if problems else reports.fields["time"][0].as_py().month
 
     assert month(calibrant.load(published).card, "03/04/2021", date_order="mdy") == 3
     assert month(model.card, 202107010830, time_format="%Y%m%d%H%M") == 7
-    with pytest.raises(BadCell, match=r"Set \[scorer\] date_order to dmy or mdy"):
-        month(model.card, "03/04/2021")
+    assert "Set [scorer] date_order to dmy or mdy" in month(model.card, "03/04/2021")
 
 
 def test_a_published_narrative_is_joined_as_in_a_file(model, tmp_path):
     texts = synthetic_reports(20, 5)["text"].to_pylist()
     parts = {f"n{n}": [text[50 * n :][:50] for text in texts] for n in range(7)}
-    source = TableSource(tiny.save(pa.table(parts), tmp_path / "a.csv"), text_columns=tuple(parts))
+    source = FileSource(tiny.save(pa.table(parts), tmp_path / "a.csv"), text_columns=tuple(parts))
     reader = NarrativeReader(model.card, Scorer())
-    assert [reader.read(value)[0] for _, value in narrative_records(source, model.card.spec, model.card.kept)] == texts
+    assert (
+        reader.read([value for _, value in narrative_records(source, model.card.spec, model.card.kept)])[0].texts
+        == texts
+    )
 
 
 def test_labels_of_a_new_variable_are_kept_from_the_moment_that_its_bundle_is_announced(rig, encoder):

@@ -199,3 +199,8 @@ def test_locating_misses_nothing_and_repeats_at_most_a_few_times_what_was_lost(r
 
     position, gaps = asyncio.run(scenario())
     assert kept - 2 * (300 - kept) <= position.offset <= kept and len(gaps) == (kept < 300)
+
+
+def test_a_record_without_a_timestamp_has_a_position_like_any_other():
+    record = SimpleNamespace(offset=0, timestamp=None, key=None, value=b"{}")
+    assert Position().past(Fetched(None, 0, [record], 1)).offset == 1

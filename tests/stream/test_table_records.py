@@ -3,13 +3,13 @@ import json
 import pyarrow as pa
 import pytest
 
+from calibrant.analysis.review.sheet import Request, review_sheet
 from calibrant.demo.synthetic import synthetic_reports
+from calibrant.tables.source import FileSource
 from calibrant_models.drift.labels import LabelReader
 from calibrant_models.errors import UserError
-from calibrant_models.review.sheet import Request, review_sheet
+from calibrant_models.reports.reports import ReportTable
 from calibrant_models.schema import Schema, Variable
-from calibrant_models.tables.reports import ReportTable
-from calibrant_models.tables.source import TableSource
 from calibrant_stream.codecs.tables import label_records, narrative_records
 from tests.support.tiny import save
 
@@ -24,7 +24,7 @@ CODED = Schema(
 def table(path, content):
     path.parent.mkdir(exist_ok=True)
     path.write_text(content)
-    return TableSource(path)
+    return FileSource(path)
 
 
 def as_the_monitor_reads(source):
@@ -53,9 +53,9 @@ def test_tables_without_ids_amend_only_their_own_reports(tmp_path):
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
 def test_a_review_sheet_finds_its_reports_though_their_table_had_no_ids(model, tmp_path, suffix):
     schema, texts = model.bundle.schema, synthetic_reports(60, 3)["text"].to_pylist()
-    source = TableSource(save(pa.table({"text": texts}), tmp_path / "pool.csv"))
+    source = FileSource(save(pa.table({"text": texts}), tmp_path / "pool.csv"))
     sheet = review_sheet(model.bundle, source, Request(10, 0.5)).drop_columns("rollover")
-    filled = TableSource(save(sheet.append_column("rollover", [["yes"] * 10]), tmp_path / f"sheet{suffix}"))
+    filled = FileSource(save(sheet.append_column("rollover", [["yes"] * 10]), tmp_path / f"sheet{suffix}"))
     sent = {key: json.loads(value)["text"] for key, value in narrative_records(source, schema, {})}
     assert [sent[key] for key, _ in label_records(filled, schema)] == sheet["text"].to_pylist()
     [reports] = ReportTable(filled, schema.columns, {})

@@ -33,7 +33,7 @@ from aiokafka.producer.transaction_manager import TransactionManager as Manager
 from aiokafka.producer.sender import AddOffsetsToTxnHandler
 add, add_offsets, end = Manager.maybe_add_partition_to_txn, AddOffsetsToTxnHandler.do, Manager.complete_transaction
 armed = pathlib.Path("armed")
-Manager.maybe_add_partition_to_txn = lambda self, tp: armed.exists() and "calibrated" in tp.topic or add(self, tp)
+Manager.maybe_add_partition_to_txn = lambda self, tp: armed.exists() or add(self, tp)
 Manager.complete_transaction = lambda self: (armed.unlink(missing_ok=True), end(self))
 async def skip_offsets(self, node):
     if not (armed.exists() and armed.read_text() == "offsets too"):
@@ -203,7 +203,11 @@ def test_each_role_names_a_hanging_transaction_and_the_documented_repair_repeats
         [*tool, "find-hanging", "--broker-id", "1", "--max-transaction-timeout", "0"], text=True
     )
     hanging = [line.split() for line in listing.splitlines()[1:]]
-    assert {topic for topic, *_ in hanging} == {kafka.topic("calibrated"), "__consumer_offsets"}
+    assert {topic for topic, *_ in hanging} == {
+        kafka.topic("calibrated"),
+        kafka.topic("progress"),
+        "__consumer_offsets",
+    }
     for topic, partition, _, _, _, start, *_ in hanging:
         subprocess.check_call([*tool, "abort", "--topic", topic, "--partition", partition, "--start-offset", start])
     for process in [rig.start("scorer"), *rig.running("sink"), *rig.running("monitor")]:

@@ -15,7 +15,7 @@ CONTEXT.set_forkserver_preload(
             "calibrant.cli",
             "calibrant.service",
             "calibrant.reports.pages",
-            "calibrant_models.encoders.openvino_backend",
+            "calibrant_models.encoders.runtimes.openvino_backend",
         ),
     ]
 )

@@ -5,7 +5,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from scipy.special import erf
 
-from calibrant_models.encoders.graph import build_graph
+from calibrant_models.encoders.encoder import Limits
 
 
 class MatMul(OpRun):
@@ -21,11 +21,11 @@ class Erf(OpRun):
 
 
 class HalfOnCpu:
-    name, precision, token_budget, max_rows, width_step = "the graph", "FP16", 1024, 64, 8
+    name, precision, limits = "the graph", "FP16", Limits(1024, 64, 8)
 
     def __init__(self, weights):
-        self.architecture = weights.architecture
-        self._graph = ReferenceEvaluator(build_graph(weights, half=True), new_ops=[MatMul, Erf])
+        self.encoder = weights
+        self._graph = ReferenceEvaluator(weights.graph(half=True), new_ops=[MatMul, Erf])
 
     def run(self, batches):
         return [self._graph.run(None, {"ids": ids, "mask": mask})[0] for ids, mask in batches]

@@ -21,7 +21,6 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models.drift.store import STORE_ERRORS, Store
-from calibrant_models.errors import UserError
 from calibrant_stream.config import ROLES, TOPIC_KINDS, read_config
 from calibrant_stream.runtime.tether import start_tethered, stop_tethered
 from tests.support.forking import Forked
@@ -229,7 +228,7 @@ class Rig:
         try:
             with self.state() as state:
                 return state.count(name)
-        except (UserError, *STORE_ERRORS):  # not made yet
+        except STORE_ERRORS:  # not made yet
             return 0
 
     def assert_exactly_once(self, sent):

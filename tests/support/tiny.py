@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models.tables.source import TableSource
-from calibrant_models.tables.writer import write_table
+from calibrant.tables.source import FileSource
+from calibrant.tables.writer import write_table
 from calibrant_models.training.train import Options, train
 
 
@@ -60,6 +60,6 @@ def save(table, path):
 
 def write_bundle(folder, encoder, rows=3000, seed=1, schema=SCHEMA, table=None):
     source = save(synthetic_reports(rows, seed) if table is None else table, folder.with_suffix(".parquet"))
-    bundle, _ = train(schema, TableSource(source), Options("frozen", str(encoder)))
+    bundle, _ = train(schema, FileSource(source), Options("frozen", str(encoder)))
     bundle.save(folder)
     return folder

@@ -6,9 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_kernels.bins import binned_sums
 from calibrant_models.errors import UserError
+from calibrant_models.outcomes import named_classes
 
 Strategy = Literal["uniform", "quantile"]
 Z90 = 1.6448536269514722
@@ -50,11 +51,15 @@ def reliability(p: Floats, hit: Floats, w: Floats, bins: int = 15, strategy: Str
     )
 
 
-def top_label(p: Floats, y: Ints) -> tuple[Floats, Floats]:
-    """The forecast that ECE judges, and whether it came true: the positive class, or the top one."""
+def top_label(p: Floats, codes: Ints, feedback: Bools | None = None) -> tuple[Floats, Floats]:
+    """The forecast that ECE judges, and whether it came true: the positive class, or the top one.
+
+    In the rows that are `feedback`, it is the class that their code names as right or as ruled out.
+    """
     if p.shape[1] == 1:
-        return p[:, 0], y.astype(np.float64)
-    return p.max(axis=1), (p.argmax(axis=1) == y).astype(np.float64)
+        return p[:, 0], codes.astype(np.float64)
+    judged = p.argmax(axis=1) if feedback is None else np.where(feedback, named_classes(codes), p.argmax(axis=1))
+    return p[np.arange(len(p)), judged], (judged == codes).astype(np.float64)
 
 
 def wilson(rate: Floats, n: Floats) -> tuple[Floats, Floats]:

@@ -3,16 +3,16 @@
 import hashlib
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any
 
 import orjson
 
 from calibrant_models.drift.detectors import Change
+from calibrant_models.drift.shifts import Signal
 from calibrant_models.drift.store import Alert, Store
 from calibrant_models.drift.windows import WindowFigures
 from calibrant_models.schema import Variable
 
-Signal = Literal["calibration", "distribution", "actions", "unscored", "dead_letters", "gap"]
 KINDS = ("calibration", "scores", "gap")
 
 

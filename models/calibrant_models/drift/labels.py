@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from calibrant_models.outcomes import UNKNOWN
-from calibrant_models.schema import Schema, fold
-from calibrant_models.tables.cells import BadCell, LabelParser, parse_field, parse_id, parse_weight
-from calibrant_models.tables.feedback import FeedbackParser, parse_chance, parse_correct
+from calibrant_models.reports.cells import BadCell, LabelParser, parse_field, parse_id, parse_weight
+from calibrant_models.reports.feedback import FeedbackParser, parse_chance, parse_correct
+from calibrant_models.schema import Schema, name_key
 
 SHARED_FIELDS = ("id", "weight")
 
@@ -22,14 +22,18 @@ class LabelReader:
     def __init__(self, schema: Schema) -> None:
         self._variables, self._parser = schema.variables, FeedbackParser(schema)
         self._labels = {name: LabelParser(name, variable) for name, variable in schema.variables.items()}
-        self._fields = {fold(field): name for name in schema.variables for field in (schema.label_column(name), name)}
+        self._fields = {
+            name_key(field): name for name in schema.variables for field in (schema.label_column(name), name)
+        }
 
     def unread(self, record: dict[str, Any]) -> dict[str, Any]:
         """What is left of a record that was read, for the reader of another bundle."""
         if _is_feedback(record):
             return {}
         return {
-            field: cell for field, cell in record.items() if field in SHARED_FIELDS or fold(field) not in self._fields
+            field: cell
+            for field, cell in record.items()
+            if field in SHARED_FIELDS or name_key(field) not in self._fields
         }
 
     def read(self, record: dict[str, Any]) -> list[Label]:
@@ -42,7 +46,7 @@ class LabelReader:
             parse_field(record, "chance", lambda cell: parse_chance(cell, "point"))
             correct = parse_field(record, "correct", parse_correct)
             return [Label(id_, name, self._variables[name].outcomes[answer], correct, weight)]
-        named = {field: found for field in record if (found := self._fields.get(fold(field)))}
+        named = {field: found for field in record if (found := self._fields.get(name_key(field)))}
         if not named:
             raise BadCell("no field is a variable of the bundle")
         codes = {name: parse_field(record, field, self._labels[name]) for field, name in named.items()}

@@ -11,7 +11,7 @@ from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import Sample
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.progress import Progress, silent
-from calibrant_models.tables.feedback import feedback_codes
+from calibrant_models.reports.feedback import feedback_codes
 from calibrant_models.training.recalibrate import recalibrate
 from calibrant_models.training.update import Update
 

@@ -10,10 +10,11 @@ from calibrant_models.drift.monitor import Monitor, Scores
 from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Store
 from calibrant_models.progress import Progress, silent
+from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.parser import weight_and_version
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
 from calibrant_models.scoring import Model
-from calibrant_models.tables.labelled import read_labelled
-from calibrant_models.tables.reports import ReportTable, weight_and_version
-from calibrant_models.tables.source import TableSource
 
 ROWS_A_STEP = 50  # and so the precision of an alert's `records`
 

@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from calibrant_kernels.arrays import Floats
 from calibrant_models.card import Card
-from calibrant_models.drift.alerts import Signal
 from calibrant_models.drift.settings import MonitorSettings
 
+Signal = Literal["calibration", "distribution", "actions", "unscored", "dead_letters", "gap"]
 SCORE_TOLERANCE = 0.01  # a smaller move counts for nothing, however crowded the scores are there
 KS_CRITICAL, Z_CRITICAL = 2.23, 3.9  # both at a level of 1 in 10,000
 CALM_SHARE = 2 / 3  # of the threshold, below which an alert clears

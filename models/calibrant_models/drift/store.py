@@ -11,8 +11,8 @@ import orjson
 from calibrant_models.card import Card
 from calibrant_models.drift.labels import Label
 from calibrant_models.errors import UserError
+from calibrant_models.reports.cells import plain_id
 from calibrant_models.stored import check_format
-from calibrant_models.tables.cells import plain_id
 
 Delivery = Literal["published", "posted"]  # to the alerts topic, and to the webhook
 FORMAT = 2
@@ -140,6 +140,10 @@ class UnusableState(UserError):
     """The file cannot be opened, or is damaged."""
 
 
+class EmptyState(UnusableState):
+    """It was made, and nothing was written to it."""
+
+
 STORE_ERRORS = (sqlite3.DatabaseError, UnusableState)
 
 
@@ -166,7 +170,9 @@ class Store:
                 self.db = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True, isolation_level=None)
             else:
                 self.db = sqlite3.connect(path or "", isolation_level=None, timeout=30)
-            if not read_only and not self.one("SELECT count(*) FROM sqlite_master"):
+            if not self.one("SELECT count(*) FROM sqlite_master"):
+                if read_only:
+                    raise EmptyState(f"{path} holds no state of a monitor yet.")
                 self.db.executescript("PRAGMA journal_mode = WAL;" + TABLES)
             check_format(path, version := self.one("PRAGMA user_version"), FORMAT)
             if version == 1 and not read_only:  # readers use nothing that format 1 lacks
@@ -192,7 +198,9 @@ class Store:
 
     def check(self) -> None:
         """Read every page. Raises if one is damaged."""
-        if self.one("PRAGMA quick_check(1)") != "ok":
+        stored = "SELECT json FROM cards UNION ALL SELECT json FROM alerts"
+        garbled = f"SELECT count(*) FROM ({stored}) WHERE NOT json_valid(CAST(json AS TEXT))"
+        if self.one("PRAGMA quick_check(1)") != "ok" or self.one(garbled):
             raise sqlite3.DatabaseError("database disk image is malformed")
 
     def copy_to(self, path: Path) -> None:

@@ -8,10 +8,10 @@ import orjson
 
 from calibrant_kernels.arrays import Floats
 from calibrant_models.card import Card
-from calibrant_models.drift.alerts import Finding, Signal, clear_alert, describe_change, describe_window, raise_alert
+from calibrant_models.drift.alerts import Finding, clear_alert, describe_change, describe_window, raise_alert
 from calibrant_models.drift.detectors import CalibrationDetector, DeadLetterDetector, find_change, is_healthy
 from calibrant_models.drift.settings import MonitorSettings
-from calibrant_models.drift.shifts import Shift, shifts
+from calibrant_models.drift.shifts import Shift, Signal, shifts
 from calibrant_models.drift.store import Pair, Store
 from calibrant_models.drift.windows import Window, window, window_figures
 

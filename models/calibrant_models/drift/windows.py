@@ -13,6 +13,7 @@ from calibrant_models.card import Card
 from calibrant_models.drift.detectors import Forecasts
 from calibrant_models.drift.store import LAST_SEQ, Pair, Store
 from calibrant_models.evaluation.figures import Verdict, macro_auc, verdict
+from calibrant_models.reports.feedback import feedback_codes
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,8 @@ class Window:
         codes = np.array([spec.outcomes.index(pair.value) for pair in pairs], np.int64)
         feedback = np.array([pair.correct is not None for pair in pairs], bool)
         right = np.array([pair.correct != 0 for pair in pairs], bool)
-        truth = ((codes == 1) == right).astype(np.int64) if spec.binary else np.where(feedback, -1, codes)
-        forecast, hit = top_label(p, truth)
-        if not spec.binary:
-            forecast, hit = np.where(feedback, p[np.arange(len(p)), codes], forecast), np.where(feedback, right, hit)
+        labels = feedback_codes(codes, right, binary=spec.binary)
+        forecast, hit = top_label(p, labels, feedback)
         named = codes[:, None] == np.arange(len(spec.classes))
         # That an answer was right tells of the other classes too, but counting only those rows would bias them.
         class_hits = np.where(feedback[:, None] & ~named, np.nan, named & right[:, None])
@@ -44,7 +43,7 @@ class Window:
             np.array([pair.weight for pair in pairs]),
             np.minimum(np.array([pair.report_weight for pair in pairs]) / card.reference.large_weight, 1.0),
         )
-        return cls(pairs, forecasts, p, truth)
+        return cls(pairs, forecasts, p, labels if spec.binary else np.where(feedback, -1, labels))
 
     @property
     def forecast(self) -> Floats:

@@ -8,8 +8,8 @@ import numpy as np
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.calibration.fitted import Calibration
 from calibrant_models.outcomes import label_losses
+from calibrant_models.reports.status import STATUS_NAMES, Status
 from calibrant_models.schema import Schema
-from calibrant_models.status import STATUS_NAMES, Status
 
 EXAMPLES = 5
 SURPRISING = 0.02  # a label that was given less probability than this

@@ -19,18 +19,19 @@ from calibrant_models.evaluation.figures import Figures, Verdict, mean, measure,
 from calibrant_models.evaluation.samples import Sample, unseen_sample
 from calibrant_models.policy import Rule
 from calibrant_models.progress import Progress, silent
-from calibrant_models.schema import fold
+from calibrant_models.reports.cells import parse_text
+from calibrant_models.reports.labelled import Labelled, read_labelled
+from calibrant_models.reports.parser import weight_and_version
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
+from calibrant_models.schema import name_key
 from calibrant_models.scoring import Model
-from calibrant_models.tables.cells import parse_text
-from calibrant_models.tables.labelled import Labelled, read_labelled
-from calibrant_models.tables.reports import ReportTable, weight_and_version
-from calibrant_models.tables.source import TableSource
 
 RANDOM_SAMPLING = "There are no sampling weights, so the rows are assumed to be a random sample."
 
 
 @dataclass(frozen=True)
-class Questions:
+class EvaluationOptions:
     """What to ask of a sample beyond its calibration."""
 
     rules: dict[str, Rule] = field(default_factory=dict)
@@ -91,7 +92,7 @@ def evaluate_table(
     model: Model, source: TableSource, goals: Goals, by: str | None = None, progress: Progress = silent
 ) -> Evaluation:
     bundle = model.bundle
-    grouping = {name: kind for name, kind in bundle.kept.items() if by and fold(name) == fold(by)}
+    grouping = {name: kind for name, kind in bundle.kept.items() if by and name_key(name) == name_key(by)}
     table = ReportTable(source, bundle.schema.columns, {**weight_and_version(bundle.kept), **grouping}, need_time=False)
     column = table.table.require(by, "Give --by one of its columns.") if by else None
     data = read_labelled(table, bundle.schema, [column] if column else [])
@@ -99,26 +100,22 @@ def evaluate_table(
     if not data.weighted:
         notes.append(RANDOM_SAMPLING)
     sample = replace(sample, groups=_groups(table, data, column) if column else None)
-    return evaluate(bundle, sample, Questions(model.card.rules, goals, by), notes)
+    return evaluate(bundle, sample, EvaluationOptions(model.card.rules, goals, by), notes)
 
 
 def _groups(table: ReportTable, data: Labelled, column: str) -> list[str]:
     """A kept column is read with its type, so that 26 and 26.0 are one site."""
     kept = [name for name in table.kept if table.table.find(name) == column]
-    names = (
-        map(parse_text, data.reports.fields[kept[0]].to_pylist())
-        if kept
-        else table.table.parse(data.chunk, column, parse_text)
-    )
+    names = map(parse_text, data.reports.fields[kept[0]].to_pylist()) if kept else data.chunk.parse(column, parse_text)
     return [(name or "").strip() for name in names]
 
 
-def evaluate(bundle: Bundle, sample: Sample, questions: Questions, notes: list[str]) -> Evaluation:
+def evaluate(bundle: Bundle, sample: Sample, options: EvaluationOptions, notes: list[str]) -> Evaluation:
     """Rows of weight 0 are left out."""
     variables = {}
     for name, codes in zip(bundle.schema.variables, sample.labels.T, strict=True):
         if len(rows := np.flatnonzero((codes >= 0) & (sample.weights > 0))):
-            variables[name] = _variable(bundle, name, sample, rows, codes[rows], questions)
+            variables[name] = _variable(bundle, name, sample, rows, codes[rows], options)
     if absent := [name for name in bundle.schema.variables if name not in variables]:
         notes = [*notes, f"These variables have no labels here, and so no figures: {', '.join(absent)}."]
     binary = [figures for figures in variables.values() if figures.kind == "binary"]
@@ -129,15 +126,17 @@ def evaluate(bundle: Bundle, sample: Sample, questions: Questions, notes: list[s
         macro_average_precision=mean([each.average_precision for each in binary]),
         mean_ece=mean([each.ece for each in binary]),
         mean_ece_noise_floor=mean([each.ece_noise_floor for each in binary]),
-        goals=questions.goals,
-        by=questions.by,
+        goals=options.goals,
+        by=options.by,
         variables=variables,
         notes=notes,
     )
 
 
-def _variable(bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, questions: Questions) -> VariableFigures:
-    variable, calibration, rule = bundle.schema.variables[name], bundle.calibrations[name], questions.rules.get(name)
+def _variable(
+    bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, options: EvaluationOptions
+) -> VariableFigures:
+    variable, calibration, rule = bundle.schema.variables[name], bundle.calibrations[name], options.rules.get(name)
     z, w = sample.logits[rows, bundle.schema.spans[name]].astype(np.float64), sample.weights[rows]
     p = calibration.apply(z)
     notes = [*calibration.notes, *doubtful_labels([sample.ids[row] for row in rows], p, y, variable.outcomes)]
@@ -163,7 +162,7 @@ def _variable(bundle: Bundle, name: str, sample: Sample, rows: Ints, y: Ints, qu
         uncalibrated=measure(uncalibrated(z), y, w),
         classes={each: _group(p[:, k], y == k, w) for k, each in enumerate(variable.classes)},
         groups=groups,
-        cuts=cuts(rule, p, y, w, questions.goals) if variable.binary else None,
+        cuts=cuts(rule, p, y, w, options.goals) if variable.binary else None,
         costs=costs(rule, p, y, w) if rule and rule.actions else None,
         notes=notes,
     )

@@ -8,10 +8,10 @@ import numpy as np
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import text_notes
-from calibrant_models.fingerprints import fingerprints
+from calibrant_models.evaluation.fingerprints import fingerprints
 from calibrant_models.progress import Progress
+from calibrant_models.reports.labelled import Labelled
 from calibrant_models.scoring import Model
-from calibrant_models.tables.labelled import Labelled
 
 
 @dataclass(frozen=True)

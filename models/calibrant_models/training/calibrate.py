@@ -10,8 +10,8 @@ from calibrant_models.calibration.groups import group_spread
 from calibrant_models.calibration.selection import fit_calibration
 from calibrant_models.errors import UserError
 from calibrant_models.outcomes import UNKNOWN
+from calibrant_models.reports.labelled import Labelled
 from calibrant_models.schema import Schema, Variable
-from calibrant_models.tables.labelled import Labelled
 from calibrant_models.training.targets import Targets
 
 LEAST_GROUPS, LEAST_ROWS_A_GROUP = 2, 5

@@ -7,18 +7,18 @@ import numpy as np
 import pyarrow as pa
 
 from calibrant_kernels.arrays import Ints
-from calibrant_models.columns import output_columns
-from calibrant_models.encoders.language import other_language_share
-from calibrant_models.encoders.text import MOST_FOREIGN_SHARE, TextReader, Tokens, foreign_share
+from calibrant_models.card import output_columns
+from calibrant_models.encoders.text.language import other_language_share
+from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader, Tokens, foreign_share
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import conflict_notes, text_notes
 from calibrant_models.evaluation.evaluate import RANDOM_SAMPLING
+from calibrant_models.reports.kept import KeptType
+from calibrant_models.reports.labelled import Labelled, label_columns, read_labelled
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
+from calibrant_models.reports.status import Status
 from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, Columns, Schema
-from calibrant_models.status import Status
-from calibrant_models.tables.kept import KeptType
-from calibrant_models.tables.labelled import Labelled, label_columns, read_labelled
-from calibrant_models.tables.reports import ReportTable
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training.parts import Parts, duplicate_groups, parse_part, split
 
 
@@ -50,7 +50,7 @@ def read_dataset(schema: Schema, source: TableSource, reader: TextReader, seed: 
         usable,
         data.weights > 0,
         seed,
-        given=np.array(table.table.parse(data.chunk, part_column, parse_part)) if part_column else None,
+        given=np.array(data.chunk.parse(part_column, parse_part)) if part_column else None,
         times=_times(data, source) if by_time else None,
     )
     conflicts = conflict_notes(schema, data.reports.ids, texts, data.labels)

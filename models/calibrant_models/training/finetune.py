@@ -11,15 +11,14 @@ import torch
 from torch.nn import functional
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.encoders.batching import pad, rounded_up
+from calibrant_models.encoders.bert.batching import pad, rounded_up
+from calibrant_models.encoders.bert.in_torch import pooled, torch_bert
+from calibrant_models.encoders.bert.weights import Bert
 from calibrant_models.encoders.head import Head
-from calibrant_models.encoders.openvino_backend import has_bf16
-from calibrant_models.encoders.torch_backend import TorchBackend, bert_from, pooled
-from calibrant_models.encoders.weights import EncoderWeights
+from calibrant_models.encoders.runtimes.openvino_backend import has_bf16
 from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
-from calibrant_models.training.examples import Examples
-from calibrant_models.training.targets import Loss
+from calibrant_models.training.targets import Examples, Loss
 
 AVERAGING = 8  # the average of the weights spans about the last eighth of the steps so far
 BATCH_ROWS = 16
@@ -28,6 +27,7 @@ HEAD_LEARNING_RATE = 3e-3
 IMITATION = 4.0  # the weight of the squared distance from a teacher's embedding
 LEAST_STEPS = 600  # small tables get more epochs, up to MOST_EPOCHS
 MOST_EPOCHS = 10
+WIDTH_STEP = 8
 WARM_UP_SHARE = 0.04
 
 
@@ -42,14 +42,14 @@ class Recipe:
 
 
 def finetune(
-    weights: EncoderWeights,
+    weights: Bert,
     start: Head,
     schema: Schema,
     draw_epoch: Callable[[], Examples],
     validation: Examples,
     recipe: Recipe,
     progress: Progress,
-) -> tuple[EncoderWeights, Head]:
+) -> tuple[Bert, Head]:
     """A running average of the encoder and head, as it was after the epoch with the least validation loss.
 
     The average does the work of a falling learning rate, and unlike one it is ready at the end of every epoch.
@@ -100,9 +100,9 @@ def _batches(examples: Examples, rng: np.random.Generator) -> list[Ints]:
 
 
 class _Network(torch.nn.Module):
-    def __init__(self, weights: EncoderWeights, head: Head, schema: Schema, loss: Loss) -> None:
+    def __init__(self, weights: Bert, head: Head, schema: Schema, loss: Loss) -> None:
         super().__init__()
-        self.bert = bert_from(weights)
+        self.bert = torch_bert(weights)
         self.bert.embeddings.word_embeddings.requires_grad_(False)
         self.weight = torch.nn.Parameter(torch.tensor(head.weight))
         self.bias = torch.nn.Parameter(torch.tensor(head.bias))
@@ -115,7 +115,7 @@ class _Network(torch.nn.Module):
     def loss(self, examples: Examples, rows: Ints) -> torch.Tensor:
         """Summed over the rows and their known labels."""
         ids = [examples.ids[row] for row in rows]
-        widths = rounded_up(np.array(list(map(len, ids))), TorchBackend.width_step, self._positions)
+        widths = rounded_up(np.array(list(map(len, ids))), WIDTH_STEP, self._positions)
         with torch.autocast(self._device, torch.bfloat16, enabled=self._bf16):
             embeddings = pooled(self.bert, *pad(ids, widths.max()))
         logits, targets = embeddings @ self.weight + self.bias, examples.targets[rows]
@@ -141,7 +141,7 @@ class _Network(torch.nn.Module):
             if own.requires_grad:
                 own.data.lerp_(others.data, share)
 
-    def export(self, template: EncoderWeights) -> tuple[EncoderWeights, Head]:
+    def export(self, template: Bert) -> tuple[Bert, Head]:
         def array(tensor: torch.Tensor) -> Floats:
             return tensor.detach().cpu().numpy().copy()
 

@@ -6,21 +6,22 @@ from typing import Literal
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
-from calibrant_models.amendments import current_rows
 from calibrant_models.calibration.fitted import Calibration
 from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.encoders.head import Head
 from calibrant_models.errors import UserError
-from calibrant_models.fingerprints import fingerprints
+from calibrant_models.evaluation.fingerprints import fingerprints
 from calibrant_models.outcomes import label_losses
 from calibrant_models.probes import ROWS_TO_TRY, settle_precision
 from calibrant_models.progress import Progress, silent
+from calibrant_models.reports.amendments import current_rows
+from calibrant_models.reports.feedback import feedback_codes, feedback_columns, read_feedback
+from calibrant_models.reports.parser import Reports, weight_and_version
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
+from calibrant_models.reports.table import Chunk
 from calibrant_models.schema import Variable
 from calibrant_models.scoring import Model
-from calibrant_models.tables.feedback import feedback_codes, feedback_columns, read_feedback
-from calibrant_models.tables.reader import Chunk
-from calibrant_models.tables.reports import Reports, ReportTable, weight_and_version
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training.calibrate import calibrate_variable
 from calibrant_models.training.linear import Features, Problem, fit_linear
 from calibrant_models.training.objectives import Objective, log_loss, rlcd
@@ -130,5 +131,5 @@ def _join(model: Model, feedback: ReportTable, chunk: Chunk, reports: Reports, t
     for row, id_ in enumerate(ids):
         if id_ not in found:
             problem = f"is not an id in {source.table.source.path}. Correct it, or remove the row"
-            raise feedback.table.error(chunk, row, feedback.columns[0], problem)
+            raise chunk.error(row, feedback.columns[0], problem)
     return [found[id_] for id_ in ids]

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from calibrant_kernels.arrays import Bools, Ints
 from calibrant_models.errors import UserError
-from calibrant_models.tables.cells import BadCell, label_key
+from calibrant_models.reports.cells import BadCell, label_key
 
 WANTED_CALIBRATION_ROWS = 1000
 LEAST_ROWS = 20

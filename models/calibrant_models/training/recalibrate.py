@@ -9,15 +9,16 @@ from calibrant_kernels.arrays import Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.errors import UserError
+from calibrant_models.evaluation.fingerprints import fingerprints
 from calibrant_models.evaluation.samples import Sample, unseen_sample
-from calibrant_models.fingerprints import fingerprints
 from calibrant_models.outcomes import UNKNOWN, label_losses
 from calibrant_models.probes import with_bf16
 from calibrant_models.progress import Progress, silent
+from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.parser import weight_and_version
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
 from calibrant_models.scoring import Model
-from calibrant_models.tables.labelled import read_labelled
-from calibrant_models.tables.reports import ReportTable, weight_and_version
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training.calibrate import calibrate_variable
 from calibrant_models.training.parts import duplicate_groups, group_folds
 from calibrant_models.training.update import Update, compare, conclude

@@ -1,5 +1,6 @@
-"""Labels laid out like the logits that are trained to predict them."""
+"""What an encoder is trained on: token ids, and labels laid out like the logits that are to predict them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,3 +40,10 @@ class Targets:
         rate = (self.values.sum(axis=0) + 0.5) / (self.known.sum(axis=0) + 1)
         binary = np.concatenate([[v.binary] * v.width for v in schema.variables.values()])
         return np.asarray(np.log(rate) - np.where(binary, np.log1p(-rate), 0), np.float32)
+
+
+@dataclass(frozen=True)
+class Examples:
+    ids: Sequence[Ints]
+    targets: Targets
+    embeddings: Floats | None = None  # a teacher's, to imitate; NaN in the rows that have none

@@ -9,31 +9,29 @@ import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle, HeldOut, TrainingTexts
-from calibrant_models.encoders.backend import embed
-from calibrant_models.encoders.choice import open_backend
+from calibrant_models.encoders.bert.weights import Bert, load_pretrained
+from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.extent import Extent
-from calibrant_models.encoders.familiarity import Vocabulary
 from calibrant_models.encoders.head import Head
-from calibrant_models.encoders.text import TextReader
-from calibrant_models.encoders.weights import EncoderWeights, load_pretrained
-from calibrant_models.evaluation.evaluate import Evaluation, Questions, evaluate
+from calibrant_models.encoders.runtimes.choice import open_backend
+from calibrant_models.encoders.text.familiarity import Vocabulary
+from calibrant_models.encoders.text.reader import TextReader
+from calibrant_models.errors import require_extra
+from calibrant_models.evaluation.evaluate import Evaluation, EvaluationOptions, evaluate
+from calibrant_models.evaluation.fingerprints import fingerprints
 from calibrant_models.evaluation.samples import Sample
-from calibrant_models.extras import require_extra
-from calibrant_models.fingerprints import fingerprints
-from calibrant_models.overlap import in_steps
 from calibrant_models.probes import make_probes, settle_precision
-from calibrant_models.progress import Progress, silent
+from calibrant_models.progress import Progress, in_steps, silent
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
+from calibrant_models.reports.status import Status
 from calibrant_models.schema import Schema
-from calibrant_models.status import Status
-from calibrant_models.tables.reports import ReportTable
-from calibrant_models.tables.source import TableSource
-from calibrant_models.training.augmentation import Augmenter
+from calibrant_models.training.augmentation.augmenter import Augmenter
 from calibrant_models.training.calibrate import calibrate, group_spreads
 from calibrant_models.training.dataset import Dataset, read_dataset
-from calibrant_models.training.examples import Examples
 from calibrant_models.training.frozen import Fitted, fit_frozen
 from calibrant_models.training.parts import Part
-from calibrant_models.training.targets import Loss, Targets
+from calibrant_models.training.targets import Examples, Loss, Targets
 
 Mode = Literal["full", "frozen", "fast"]
 SENTENCE = re.compile(r"\S.*?(?:[.!?](?= )|[。!?]|$)")
@@ -57,7 +55,9 @@ def train(
         require_extra("train", "Fine-tuning (any training without --frozen)")
     name = options.encoder or schema.text.encoder
     encoder = load_pretrained(name)
-    schema = schema.model_copy(update={"text": schema.text.under(name, encoder.architecture.max_position_embeddings)})
+    schema = schema.model_copy(
+        update={"text": schema.text.for_encoder(name, encoder.architecture.max_position_embeddings)}
+    )
     reader = TextReader(encoder.tokenizer_json, schema.text)
     dataset = read_dataset(schema, source, reader, options.seed, options.by_time)
     data, parts, extent = dataset.data, dataset.parts, None
@@ -88,7 +88,7 @@ def train(
     bundle = settle_precision(bundle, [dataset.tokens.ids[row] for row in honest[::-1]])
     ids = data.reports.ids
     sample = Sample([ids[row] for row in test], fitted.logits[test], data.labels[test], data.weights[test])
-    evaluation = evaluate(bundle, sample, Questions(), dataset.notes)
+    evaluation = evaluate(bundle, sample, EvaluationOptions(), dataset.notes)
     training = {
         "mode": options.mode,
         "loss": options.loss,
@@ -101,15 +101,15 @@ def train(
     return bundle, replace(evaluation, bundle=bundle.id)
 
 
-def _embed(encoder: EncoderWeights, dataset: Dataset, rows: Ints, progress: Progress) -> Floats:
+def _embed(encoder: Bert, dataset: Dataset, rows: Ints, progress: Progress) -> Floats:
     """With the backend that will serve, so that the calibrators see the logits that they will be given."""
     backend = open_backend("auto", encoder)
-    embeddings = np.zeros((len(dataset.tokens.ids), backend.architecture.hidden_size), np.float32)
+    embeddings = np.zeros((len(dataset.tokens.ids), encoder.architecture.hidden_size), np.float32)
     embeddings[rows] = np.vstack(in_steps(partial(embed, backend), [dataset.tokens.ids[row] for row in rows], progress))
     return embeddings
 
 
-def _embed_sentences(encoder: EncoderWeights, reader: TextReader, dataset: Dataset, rows: Ints) -> Floats:
+def _embed_sentences(encoder: Bert, reader: TextReader, dataset: Dataset, rows: Ints) -> Floats:
     rng = np.random.default_rng(0)
     each = (SENTENCE.findall(dataset.texts[row]) for row in rng.choice(rows, min(SENTENCES_TO_TRY, 2 * len(rows))))
     ids = reader.read([sentences[rng.integers(len(sentences))] for sentences in each]).ids
@@ -117,8 +117,8 @@ def _embed_sentences(encoder: EncoderWeights, reader: TextReader, dataset: Datas
 
 
 def _tune(
-    schema: Schema, encoder: EncoderWeights, reader: TextReader, dataset: Dataset, options: Options, progress: Progress
-) -> tuple[EncoderWeights, Head]:
+    schema: Schema, encoder: Bert, reader: TextReader, dataset: Dataset, options: Options, progress: Progress
+) -> tuple[Bert, Head]:
     from calibrant_models.training.tuned import Tuning
 
     unlabelled = []

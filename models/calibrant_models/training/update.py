@@ -7,7 +7,7 @@ import numpy as np
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration.reliability import reliability, top_label
-from calibrant_models.outcomes import both_sides, label_losses, named_classes
+from calibrant_models.outcomes import label_losses
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,4 @@ def conclude(old: Bundle, new: Bundle, step: str, comparisons: dict[str, Compari
 
 def _ece(p: Floats, codes: Ints, w: Floats) -> float:
     """Of the top label; or, for feedback, of the answer that was judged."""
-    if (codes >= 0).all():
-        return reliability(*top_label(p, codes), w).ece
-    return reliability(both_sides(p)[np.arange(len(p)), named_classes(codes)], (codes >= 0).astype(np.float64), w).ece
+    return reliability(*top_label(p, codes, np.full(len(p), (codes < 0).any())), w).ece

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import orjson
 from aiokafka import ConsumerRecord
 
-from calibrant_models.tables.cells import BadCell
+from calibrant_models.reports.cells import BadCell
 
 Record = ConsumerRecord[bytes, bytes]
 MOST_RECORD_BYTES = 1_000_000

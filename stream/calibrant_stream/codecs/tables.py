@@ -8,13 +8,14 @@ import numpy as np
 import orjson
 
 from calibrant_models.errors import UserError
+from calibrant_models.reports.cells import LabelParser, parse_id, parse_text
+from calibrant_models.reports.feedback import COLUMNS, feedback_columns, read_feedback
+from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.parser import VERSION, Kept, input_names
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
+from calibrant_models.reports.table import Chunk
 from calibrant_models.schema import Schema
-from calibrant_models.tables.cells import LabelParser, parse_id, parse_text
-from calibrant_models.tables.feedback import COLUMNS, feedback_columns, read_feedback
-from calibrant_models.tables.labelled import read_labelled
-from calibrant_models.tables.reader import Chunk
-from calibrant_models.tables.reports import VERSION, Kept, ReportTable, input_names
-from calibrant_models.tables.source import TableSource
 from calibrant_stream.codecs.records import MOST_RECORD_BYTES
 
 Keyed = tuple[bytes, bytes]
@@ -30,7 +31,7 @@ def narrative_records(source: TableSource, schema: Schema, kept: Kept) -> Iterat
         fields = {name: found[field] for field, name in reversed(input_names(columns, kept).items())}
         fields |= _id_parts(table, chunk, columns.id, ids)
         if len(table.text_columns) == len(columns.text) and table.text_width == columns.text_width:
-            parts = (table.table.parse(chunk, own, parse_text) for own in table.text_columns)
+            parts = (chunk.parse(own, parse_text) for own in table.text_columns)
             fields |= dict(zip(columns.text, parts, strict=True))
         else:
             fields[columns.text[0]] = reports.texts
@@ -67,7 +68,7 @@ def _id_parts(table: ReportTable, chunk: Chunk, names: tuple[str, ...], ids: lis
         return {names[0]: ids}
     if len(names) != len(table.id_columns):
         raise UserError(f"The schema joins its id from {', '.join(names)}. Give one --id-column for each.")
-    return {name: table.table.parse(chunk, own, parse_id) for name, own in zip(names, table.id_columns, strict=True)}
+    return {name: chunk.parse(own, parse_id) for name, own in zip(names, table.id_columns, strict=True)}
 
 
 def _labels(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:

@@ -12,7 +12,6 @@ from calibrant_stream.kafka.topics import NEEDS, MissingTopics, Topics, explain_
 
 SPARE_PARTITION = 2**31 - 1  # no role uses it, so its transactional id fences no scorer
 CHECK_WITHIN_S = 30
-REPAIR = "See 'A hanging transaction' in docs/operating.md."
 
 
 async def check_access(kafka: Kafka, role: Role) -> str:
@@ -51,5 +50,5 @@ async def _check_transactions(cluster: Cluster, role: Role, topics: Topics) -> N
         await asyncio.sleep(1)
         lag = await backlog.measure(cluster, topics)
         if lag.hanging:
-            raise UserError(" ".join([*(each.describe() for each in lag.hanging), REPAIR]))
+            raise UserError(" ".join(each.describe() for each in lag.hanging))
         suspects &= set(lag.open)

@@ -14,22 +14,26 @@ from calibrant_stream.kafka.positions import Position
 from calibrant_stream.kafka.topics import INPUTS, Topics, partitions_of
 
 HANGING_AFTER_S = 75  # Kafka ends a transaction after 60 s, and looks for such ones every 10 s
+REPAIR = "See 'A hanging transaction' in docs/operating.md."
+OUTAGE_S = 20  # without a measurement
 MOST_SAMPLES = 1000
 
 
 class OpenTransaction(NamedTuple):
     partition: TopicPartition
     offset: int
+    ours: bool  # or of some producer of the input, which may be allowed longer
     group: str | None = None  # if what it leaves undecided is that group's offset
 
     def describe(self) -> str:
         where = f"{self.partition.topic}, partition {self.partition.partition}"
-        where = (
-            f"__consumer_offsets, for group {self.group} in {where}"
-            if self.group
-            else f"{where}, from offset {self.offset}"
-        )
-        return f"A hanging transaction has been open for over {HANGING_AFTER_S} s on {where}."
+        if self.group:
+            where = f"__consumer_offsets, for group {self.group} in {where}"
+        else:
+            where += f", from offset {self.offset}"
+        if not self.ours:
+            return f"Another producer's transaction, slow or hanging, has been open for over {HANGING_AFTER_S} s on {where}."
+        return f"A hanging transaction has been open for over {HANGING_AFTER_S} s on {where}. {REPAIR}"
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Backlog:
         self._role = role
         self._samples: deque[tuple[float, Offsets]] = deque()  # of the ends, while the role has not reached them
         self._first_seen: dict[OpenTransaction, float] = {}
+        self._measured_at = 0.0
 
     async def measure(
         self, cluster: Cluster, topics: Topics, positions: Mapping[TopicPartition, Position] | None = None
@@ -60,9 +65,15 @@ class Backlog:
         stable, now = await cluster.ends(ends, stable=True), time.monotonic()
         done = {each: max(positions.get(each, Position()).offset, starts[each]) for each in inputs}
 
-        found = [OpenTransaction(each, offset) for each, offset in stable.items() if offset < ends[each]]
+        ours = {topic.name for topic in topics.values() if topic.written_by_scorers}
+        found = [
+            OpenTransaction(each, offset, each.topic in ours) for each, offset in stable.items() if offset < ends[each]
+        ]
         if self._role == "scorer":
-            found += [OpenTransaction(each, done[each], group) for each in await cluster.undecided(group, inputs)]
+            found += [OpenTransaction(each, done[each], True, group) for each in await cluster.undecided(group, inputs)]
+        if now - self._measured_at > OUTAGE_S:  # in an outage Kafka cannot end a transaction
+            self._first_seen = {}
+        self._measured_at = now
         self._first_seen = {each: self._first_seen.get(each, now) for each in found}
         hanging = [each for each, since in self._first_seen.items() if now - since > HANGING_AFTER_S]
 

@@ -94,7 +94,7 @@ class Position(Stored):
         if not (records := fetched.records):
             return self.model_copy(update={"offset": fetched.until})
         anchors = _thinned([*self.anchors, Anchor(records[-1].offset, _checksum(records[-1]))])
-        latest_ms = max(self.latest_ms, max(record.timestamp for record in records))
+        latest_ms = max(self.latest_ms, max(record.timestamp or 0 for record in records))
         return self.model_copy(update={"offset": fetched.until, "anchors": anchors, "latest_ms": latest_ms})
 
     def noting(self, gaps: list[Gap]) -> Self:
@@ -130,9 +130,14 @@ async def locate(cluster: Cluster, topic: Topic, partition: int, position: P) ->
             newer = await cluster.first_after(at, latest_ms)
             offset = max(offset, bound if newer is None else min(newer, bound))
         lost("rewound", offset, position.offset - 1)
-    if offset < start:
+        last = await cluster.stored_at(at, offset - 1) if offset > start else None
+        anchors = _thinned([*anchors, Anchor(offset - 1, _checksum(last))]) if last else ()
+    elif anchors:  # past the last record lay only markers and aborted ones, which no checksum vouches for
+        offset = max(anchors[-1].offset + 1, min(offset, start))
+    # An offset alone, as 0.1.0 kept it, is that of the marker after the last record.
+    if offset + int(position.topic_id is None and topic.written_by_scorers) < start:
         lost("deleted", offset, start - 1)
-        offset = start
+    offset = max(offset, start)
     found = {"offset": offset, "topic_id": topic.id, "anchors": anchors, "latest_ms": latest_ms}
     return position.model_copy(update=found).noting(gaps), gaps
 
@@ -153,7 +158,7 @@ async def _check_anchors(
 
 
 def _checksum(record: Record | LogEntry) -> int:
-    return zlib.crc32(record.value or b"", zlib.crc32(b"%d %b" % (record.timestamp, record.key or b"")))
+    return zlib.crc32(record.value or b"", zlib.crc32(b"%d %b" % (record.timestamp or 0, record.key or b"")))
 
 
 def _thinned(anchors: list[Anchor]) -> tuple[Anchor, ...]:

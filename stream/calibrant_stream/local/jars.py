@@ -6,9 +6,8 @@ from pathlib import Path
 
 import filelock
 
-from calibrant_models.cache import cache_folder
 from calibrant_models.errors import UserError
-from calibrant_models.files import write_atomically
+from calibrant_models.files import cache_folder, write_atomically
 
 log = logging.getLogger(__name__)
 VERSION = "4.4.0"

@@ -12,13 +12,12 @@ import numpy as np
 import pyarrow as pa
 from aiokafka import TopicPartition
 
-from calibrant_models.card import Card
-from calibrant_models.columns import CALIBRATED
+from calibrant_models.card import CALIBRATED, Card
 from calibrant_models.drift.labels import SHARED_FIELDS, Label, LabelReader
 from calibrant_models.drift.monitor import Monitor, Scores
 from calibrant_models.drift.store import Store
-from calibrant_models.tables.cells import BadCell
-from calibrant_models.tables.reports import VERSION, weight_and_version
+from calibrant_models.reports.cells import BadCell
+from calibrant_models.reports.parser import VERSION, weight_and_version
 from calibrant_stream.codecs.calibrated import Run, runs
 from calibrant_stream.codecs.records import Record, parse_object, place
 from calibrant_stream.config import Role, TopicKind

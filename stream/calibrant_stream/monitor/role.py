@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import Counter, deque
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from calibrant_models.drift.overview import COUNTS, Overview, overview
 from calibrant_models.drift.store import STORE_ERRORS, Store, explain_failure
 from calibrant_stream.config import Role
 from calibrant_stream.kafka.cards import Cards
-from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
 from calibrant_stream.kafka.cluster import Cluster
 from calibrant_stream.kafka.topics import INPUTS, Topics
 from calibrant_stream.monitor.faust_patches import run_agent
@@ -93,8 +92,8 @@ class MonitorRole:
         # Asking also shows that the group is allowed. Refused it, Faust would wait in silence.
         if await cluster.committed(cluster.kafka.group("monitor"), intake.partitions) and not intake.positions():
             self.notice = (
-                f"{self._file.path} is new, though a monitor has run before. It is being rebuilt from what the topics "
-                "still hold. To keep older labels and alerts, stop the monitor and put back a copy of the old file."
+                f"{self._file.path} is new, though a monitor has run before. It has only what the topics "
+                "still held. To keep older labels and alerts, stop the monitor and put back a copy of the old file."
             )
             log.warning("%s", self.notice)
         await cards.refresh()
@@ -119,8 +118,7 @@ class MonitorRole:
         with closing(Cluster(self.context.config.kafka, patience_s=CHECK_EVERY_S)) as cluster:
             while True:
                 for watch in self._others:
-                    with suppress(*TRANSIENT_ERRORS):  # the lifecycle's own watch reports an outage
-                        await watch.update(cluster)
+                    await watch.update(cluster)
                     if lag := watch.state.lag:
                         with monitor.store.transaction():
                             alert_on_gaps(

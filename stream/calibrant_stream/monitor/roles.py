@@ -1,15 +1,19 @@
 """What the monitor can see of the other roles, through their groups: whether they run, and how far behind they are."""
 
+import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiokafka.errors import GroupAuthorizationFailedError
 
 from calibrant_models.errors import UserError
 from calibrant_stream.config import Role
 from calibrant_stream.kafka.backlog import Backlog, Lag
+from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
 from calibrant_stream.kafka.cluster import Cluster
 from calibrant_stream.kafka.topics import INPUTS, prepare_topics
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,13 @@ class RoleWatch:
             lag = await self._backlog.measure(cluster, topics)
         except GroupAuthorizationFailedError:
             self.state = RoleState(unknown_because=f"The monitor lacks the permission Describe on group {group}.")
+        except TRANSIENT_ERRORS as error:
+            self.state = replace(before, lag=None, unknown_because=f"Kafka does not say: {error!r}.")
         except UserError as lack:
             self.state = RoleState(unknown_because=str(lack))
         else:
             self.state = RoleState(
                 lag, None if running else before.stopped_since or time.time(), running or before.seen_running
             )
+        if (reason := self.state.unknown_because) and not before.unknown_because:
+            log.warning("The %s's backlog and gaps cannot be seen. %s", self.role, reason)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
-from calibrant_models.drift.store import Store
+from calibrant_models.drift.store import EmptyState, Store
 from calibrant_models.files import atomic_file, lock_or_refuse
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class StateFile:
     async def open(self) -> AsyncIterator[Store]:
         path = self.path
         with lock_or_refuse(Path(f"{path}.lock"), f"Another monitor is using {path}. The monitor is one worker."):
-            if path.exists() and path.stat().st_size:
+            if path.exists():
                 await asyncio.to_thread(self._check)
             with closing(Store(path)) as store:
                 self._inode = path.stat().st_ino
@@ -42,7 +42,7 @@ class StateFile:
         return self.path.exists() and self.path.stat().st_ino == self._inode
 
     def _check(self) -> None:
-        with closing(Store(self.path, read_only=True)) as store:
+        with suppress(EmptyState), closing(Store(self.path, read_only=True)) as store:
             store.check()
 
     def _put_back(self, store: Store) -> None:

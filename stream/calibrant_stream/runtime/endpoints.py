@@ -35,6 +35,7 @@ class Endpoints:
         self.role = role
         self.working = False  # in its group, and able to do its job
         self.connected, self.last_connected = False, time.time()
+        self.outage = ""  # why it is not connected
         self.hanging: list[str] = []  # transactions that hold it up
         self.trouble: str | None = None  # anything else that does
         self.routes: dict[str, Handler] = {
@@ -105,7 +106,10 @@ class Endpoints:
     async def _readiness(self, request: web.Request) -> web.Response:
         if self.ready:
             return web.Response(text="ready\n")
-        return web.Response(text="\n".join(["not ready", *self.hanging, self.trouble or ""]), status=503)
+        return web.Response(
+            text="\n".join(["not ready", *self.hanging, self.trouble or "", "" if self.connected else self.outage]),
+            status=503,
+        )
 
 
 @web.middleware

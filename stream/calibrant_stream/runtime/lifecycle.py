@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from aiokafka import TopicPartition
 
 from calibrant_stream.config import Config
-from calibrant_stream.kafka.access import REPAIR
 from calibrant_stream.kafka.backlog import Backlog, Lag
 from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, StartOver
 from calibrant_stream.kafka.cluster import Cluster
@@ -54,6 +53,7 @@ class Lifecycle:
         self._context, self._endpoints, self._kafka = context, context.endpoints, context.config.kafka
         self._positions, self._needs = positions, NEEDS[context.endpoints.role]
         self._topics: Topics = {}
+        self.also_watched: Topics = {}
         self.lag: Lag | None = None
 
     async def run(self, work: Callable[[Cluster, Topics], Awaitable[None]]) -> None:
@@ -90,14 +90,18 @@ class Lifecycle:
                 await asyncio.sleep(CHECK_EVERY_S if self.lag or not endpoints.connected else 0.2)
                 try:
                     self._topics = topics = await prepare_topics(cluster, self._needs)
-                    lag = await backlog.measure(cluster, topics, self._positions(topics) if self._positions else None)
+                    positions = self._positions(topics) if self._positions else None
+                    lag = await backlog.measure(cluster, topics | self.also_watched, positions)
                 except TRANSIENT_ERRORS as error:
                     if endpoints.connected:
                         log.warning("Waiting for Kafka: %s", str(error) or repr(error))
-                    endpoints.connected = False
+                    endpoints.connected, endpoints.outage = (
+                        False,
+                        str(error) if isinstance(error, ConnectionError) else repr(error),
+                    )
                     continue
                 for transaction in set(lag.hanging) - set(self.lag.hanging if self.lag else ()):
-                    log.error("%s %s", transaction.describe(), REPAIR)
+                    log.error("%s", transaction.describe())
                 self.lag = lag
                 endpoints.show_lag(lag)
 

@@ -6,11 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import starmap
 
+from calibrant_models.reports.parser import Reports
+from calibrant_models.reports.status import STATUS_NAMES
 from calibrant_models.scoring import Model
-from calibrant_models.status import STATUS_NAMES
-from calibrant_models.tables.cells import BadCell
-from calibrant_models.tables.json_rows import json_rows
-from calibrant_models.tables.reports import Reports
+from calibrant_stream.codecs.arrow import json_rows
 from calibrant_stream.codecs.calibrated import record_headers
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.codecs.records import Outgoing, Record, dead_letter, place
@@ -65,21 +64,21 @@ def _hold_ms(settings: Scorer) -> int:
 
 def score_batch(model: Model, settings: Scorer, records: list[Record], scored_at_us: int) -> Result:
     """It runs off the event loop."""
-    result, reader, rows, readable = Result(), NarrativeReader(model.card, settings), [], []
-    for record in records:
-        if record.value is None:
-            result.outcomes["tombstone"] += 1
-            continue
-        try:
-            rows.append(reader.read(record.value))
-            readable.append(record)
-        except BadCell as problem:
-            result.reject(record, str(problem))
+    present = [record for record in records if record.value is not None]
+    result = Result(outcomes=Counter(tombstone=len(records) - len(present)))
+    reports, problems = NarrativeReader(model.card, settings).read([record.value or b"" for record in present])
+    for row in sorted(problems):
+        result.reject(present[row], problems[row])
+    readable = [record for row, record in enumerate(present) if row not in problems]
 
     def score(start: int, end: int, attempts: int = 2) -> None:
         """A failure is retried, then halved down to the record that causes it. If the probes fail too, it is fatal."""
         try:
-            outputs, statuses = _outputs(model, reader.reports(rows[start:end]), scored_at_us + start)
+            outputs, statuses = _outputs(
+                model,
+                reports if end - start == len(readable) else reports.take(range(start, end)),
+                scored_at_us + start,
+            )
         except Exception as error:
             kind = type(error).__name__  # and no more is logged: a library's message may quote the text
             log.warning("Scoring %d records from %s failed with %s", end - start, place(readable[start]), kind)
@@ -93,8 +92,8 @@ def score_batch(model: Model, settings: Scorer, records: list[Record], scored_at
         result.calibrated.extend(outputs)
         return result.outcomes.update(statuses)
 
-    if rows:
-        score(0, len(rows))
+    if readable:
+        score(0, len(readable))
     return result
 
 

@@ -70,11 +70,12 @@ async def start_new_group(cluster: Cluster, topics: Topics) -> None:
     kafka, partitions = cluster.kafka, partitions_of(topics["narratives"])
     if await cluster.committed(kafka.group("scorer"), partitions) or await lasting_checkpoints(kafka, topics):
         return
-    if "progress" not in topics and any((await cluster.ends(partitions_of(topics["calibrated"]))).values()):
+    has_progress = "progress" in topics and (await read_to_end(kafka, TopicPartition(topics["progress"].name, 0)))[0]
+    if not has_progress and any((await cluster.ends(partitions_of(topics["calibrated"]))).values()):
         raise UserError(
-            f"Group {kafka.group('scorer')} has no offsets, and {topics['calibrated'].name} is not empty. If they have "
-            f"expired, starting afresh would repeat or skip records, and without {kafka.topic('progress')} there is no "
-            "telling. Set the group's offsets with kafka-consumer-groups.sh --reset-offsets."
+            f"Group {kafka.group('scorer')} has no offsets, though {topics['calibrated'].name} has been written to. If "
+            f"they have expired, starting afresh would repeat or skip records, and {kafka.topic('progress')} holds no "
+            "copy. Set the group's offsets with kafka-consumer-groups.sh --reset-offsets."
         )
     starts = await (cluster.ends(partitions, stable=True) if kafka.start == "latest" else cluster.starts(partitions))
     async with running(new_consumer(kafka, "scorer")) as consumer:

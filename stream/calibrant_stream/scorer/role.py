@@ -16,8 +16,8 @@ from typing import Protocol
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from calibrant_models.errors import UserError
+from calibrant_models.reports.status import STATUS_NAMES
 from calibrant_models.scoring import CLOCK, Model
-from calibrant_models.status import STATUS_NAMES
 from calibrant_stream.config import TopicKind
 from calibrant_stream.kafka.cards import announce
 from calibrant_stream.kafka.clients import fence, new_consumer, new_producer, running
@@ -25,7 +25,7 @@ from calibrant_stream.kafka.cluster import Cluster, Offsets
 from calibrant_stream.kafka.membership import Membership
 from calibrant_stream.kafka.patches import commit_as_member
 from calibrant_stream.kafka.positions import Fetched, locate
-from calibrant_stream.kafka.topics import Topics, progress_topic
+from calibrant_stream.kafka.topics import Topics, partitions_of, progress_topic
 from calibrant_stream.runtime.lifecycle import Context, Lifecycle
 from calibrant_stream.runtime.tasks import until_all, until_first
 from calibrant_stream.scorer.batches import Result, fetch_settings, gather, score_batch
@@ -69,16 +69,18 @@ class Scorer:
         outcomes = (*STATUS_NAMES, "dead_letter", "tombstone")
         self.records = context.endpoints.counter("records", "Input records committed", "outcome", outcomes)
         self.seconds = context.endpoints.histogram("batch_seconds", "From a batch's start to its commit")
-        self._started = False
+        self._lifecycle, self._started = Lifecycle(context), False
 
     async def run(self) -> None:
-        await Lifecycle(self.context).run(self._work)
+        await self._lifecycle.run(self._work)
 
     async def _work(self, cluster: Cluster, topics: Topics) -> None:
         try:
-            topics = topics | {"progress": await progress_topic(cluster)}
+            self._lifecycle.also_watched = {"progress": await progress_topic(cluster)}
         except UserError as lack:
             log.warning("Progress is kept only in the group's offsets, which expire while no scorer runs. %s", lack)
+            self._lifecycle.also_watched = {}
+        topics = topics | self._lifecycle.also_watched
         if not self._started:
             await start_new_group(cluster, topics)
             self._started = True
@@ -168,7 +170,9 @@ class _Session:
 
     async def _recover(self, partitions: set[TopicPartition]) -> Checkpoints:
         found = await group_checkpoints(self._cluster, partitions)
-        lost_outputs = await settle_outputs(self._cluster, self._topics, found.values())
+        # Other scorers' too: once this one has written, what they lost could no longer be seen.
+        everyone = await self._cluster.committed(self._kafka.group("scorer"), partitions_of(self._topics["narratives"]))
+        lost_outputs = await settle_outputs(self._cluster, self._topics, map(Checkpoint.of_group, everyone.values()))
         self._context.report(lost_outputs)
         if partitions - found.keys():
             found = await lasting_checkpoints(self._kafka, self._topics) | found
@@ -176,8 +180,10 @@ class _Session:
         if (ahead_s := latest_us / 1e6 - time.time()) > CLOCK_SKEW_S:
             log.warning("An earlier scorer's clock was %.0f s ahead. scored_at stays ahead, to keep its order", ahead_s)
         located = {}
-        for at in sorted(partitions):
-            checkpoint = found.get(at, Checkpoint()).noting(lost_outputs)
+        for number, at in enumerate(sorted(partitions)):
+            if at not in found:
+                log.warning("There is no checkpoint for %s, partition %d, so it is read from its start", *at)
+            checkpoint = found.get(at, Checkpoint()).noting(lost_outputs[number :: len(partitions)])
             located[at], gaps = await locate(self._cluster, self._topics["narratives"], at.partition, checkpoint)
             self._context.report(gaps)
         return located

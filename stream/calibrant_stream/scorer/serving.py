@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from calibrant_models.bundle import load_bundle
-from calibrant_models.columns import column_changes
+from calibrant_models.card import column_changes
 from calibrant_models.errors import UserError
 from calibrant_models.network import Network
 from calibrant_models.policy import read_policy

@@ -62,14 +62,13 @@ class Committer:
                 ends = await self._confirm(
                     await self._send("calibrated", result.calibrated) + await self._send("dead_letters", letters)
                 )
+                if "progress" in self._topics:
+                    ends |= await self._confirm(
+                        await self._send("progress", progress_records(self._kafka, checkpoints))
+                    )
                 facts = {"writer": self._writer, "written": self._written}
-                checkpoints = {partition: each.model_copy(update=facts) for partition, each in checkpoints.items()}
-                copies = await self._send(
-                    "progress", progress_records(self._kafka, checkpoints) if "progress" in self._topics else []
-                )
-                offsets = {partition: each.for_group() for partition, each in checkpoints.items()}
+                offsets = {at: each.model_copy(update=facts).for_group() for at, each in checkpoints.items()}
                 await self._producer.send_offsets_to_transaction(offsets, self._kafka.group("scorer"))
-                await self._confirm(copies)
                 await self._producer.commit_transaction()
         except (IllegalOperation, AssertionError) as error:  # how aiokafka tells of a refusal between two steps
             raise KafkaError("the broker has refused this transaction") from error

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from calibrant_models.files import sync
 from calibrant_models.stored import Stored, check_format
-from calibrant_models.tables.writer import write_parquet
+from calibrant_stream.codecs.arrow import write_parquet
 from calibrant_stream.kafka.clients import StartOver
 from calibrant_stream.kafka.positions import Position
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from calibrant_models.card import Card, parquet_metadata
-from calibrant_models.columns import column_changes
+from calibrant_models.card import Card, column_changes, parquet_metadata
 from calibrant_models.errors import UserError
 from calibrant_models.scoring import raw_probabilities
 from calibrant_stream.codecs.calibrated import Run, runs

@@ -9,9 +9,9 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.intervals import TRUTHS, probability_coverage
 from calibrant import Calibrator, UserError, metrics
 from calibrant_models.calibration import selection
+from tests.support.coverage import TRUTHS, probability_coverage
 
 pytestmark = pytest.mark.filterwarnings("ignore:Too few", "ignore:The temperature")
 BINARY = ["auto", "identity", "temperature", "platt", "isotonic"]

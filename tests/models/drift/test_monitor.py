@@ -1,4 +1,6 @@
+import asyncio
 import json
+import sqlite3
 import time
 
 import numpy as np
@@ -17,6 +19,7 @@ from calibrant_models.drift.windows import window, window_figures
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.figures import measure
 from calibrant_models.policy import Policy, Rule
+from calibrant_stream.monitor.state_file import StateFile
 
 SETTINGS = MonitorSettings()
 
@@ -354,3 +357,13 @@ def test_a_gap_is_alerted_once_and_clears_after_a_day(stream):
     assert stream.alerts("kind", "state") == [("gap", "raised")]
     stream.monitor.forget(time.time() + DAY_S)
     assert stream.alerts("kind", "state") == [("gap", "raised"), ("gap", "cleared")]
+
+
+def test_a_file_that_was_made_and_never_written_is_a_new_one(tmp_path):
+    sqlite3.connect(path := tmp_path / "monitor.db").execute("PRAGMA journal_mode = WAL")
+
+    async def opened():
+        async with StateFile(path).open() as store:
+            return store.count("records")
+
+    assert path.stat().st_size and asyncio.run(opened()) == 0

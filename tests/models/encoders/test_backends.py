@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from calibrant.demo.synthetic import synthetic_reports
-from calibrant_models.encoders import choice
-from calibrant_models.encoders.backend import embed
-from calibrant_models.encoders.batching import pad
-from calibrant_models.encoders.choice import CONCRETE, open_backend
-from calibrant_models.encoders.weights import load_pretrained
+from calibrant_models.encoders.bert.batching import pad
+from calibrant_models.encoders.bert.weights import load_pretrained
+from calibrant_models.encoders.encoder import embed
+from calibrant_models.encoders.runtimes import choice
+from calibrant_models.encoders.runtimes.choice import CONCRETE, open_backend
 from calibrant_models.errors import UserError
 from calibrant_models.network import Network
 

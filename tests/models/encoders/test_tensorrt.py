@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
@@ -9,13 +10,13 @@ import numpy as np
 import onnx
 import pytest
 
-from calibrant_models.encoders import tensorrt_engine
-from calibrant_models.encoders.backend import embed
-from calibrant_models.encoders.batching import by_length
-from calibrant_models.encoders.choice import open_backend
-from calibrant_models.encoders.graph import build_graph
-from calibrant_models.encoders.tensorrt_engine import MAX_ROWS, TOKEN_BUDGET, cached_engine, profiles
-from calibrant_models.encoders.weights import load_pretrained
+from calibrant_models.encoders.bert.batching import by_length
+from calibrant_models.encoders.bert.graph import build_graph
+from calibrant_models.encoders.bert.weights import load_pretrained
+from calibrant_models.encoders.encoder import embed
+from calibrant_models.encoders.runtimes import tensorrt_engine
+from calibrant_models.encoders.runtimes.choice import open_backend
+from calibrant_models.encoders.runtimes.tensorrt_engine import LIMITS, cached_engine
 from calibrant_models.probes import check_probes
 from calibrant_models.schema import DEFAULT_ENCODER
 from tests.support.half import HalfOnCpu
@@ -54,12 +55,16 @@ def test_the_default_encoder_builds_once_and_again_if_the_cache_is_damaged(tmp_p
 
 
 @pytest.mark.parametrize("positions", [40, 128, 512, 514, 8192])
-def test_every_batch_fits_a_profile(positions):
+def test_every_batch_fits_a_profile(model, positions):
+    encoder = model.bundle.encoder
+    profiles = replace(encoder, architecture=replace(encoder.architecture, max_position_embeddings=positions)).profiles(
+        LIMITS
+    )
     lengths = np.minimum(np.random.default_rng(0).geometric(0.01, 30_000), positions)
-    assert profiles(positions)[-1].most_tokens == positions
-    for rows in by_length(lengths, TOKEN_BUDGET, MAX_ROWS):
-        [profile] = [p for p in profiles(positions) if p.least_tokens <= lengths[rows].max() <= p.most_tokens]
-        assert len(rows) <= profile.most_rows
+    assert profiles[-1].most[1] == positions
+    for rows in by_length(lengths, LIMITS.tokens, LIMITS.rows):
+        [profile] = [p for p in profiles if p.least[1] <= lengths[rows].max() <= p.most[1]]
+        assert len(rows) <= profile.most[0]
 
 
 class SimulatedGpu:
@@ -70,7 +75,7 @@ class SimulatedGpu:
 
     def __init__(self, weights, monkeypatch):
         self.run, self.memory, self.queues = open_backend("openvino-fp32", weights).run, [], {}
-        self.profiles, self.hidden = profiles(512), weights.architecture.hidden_size
+        self.profiles, self.hidden = weights.profiles(LIMITS), weights.architecture.hidden_size
         properties = cudart.cudaDeviceProp()
         properties.name = b"Simulated".ljust(256, b"\0")
         for name, action in {
@@ -121,7 +126,7 @@ class SimulatedGpu:
                 tensor("embedding", ctypes.c_float, (shape[0], self.hidden))[:] = self.run([inputs])[0]
 
             self.queues[stream].append(work)
-            return profile.least_tokens <= shape[1] <= profile.most_tokens and shape[0] <= profile.most_rows
+            return profile.least[1] <= shape[1] <= profile.most[1] and shape[0] <= profile.most[0]
 
         context.set_optimization_profile_async.side_effect = lambda at, stream: not state.update(profile=at)
         context.set_input_shape.side_effect = lambda name, shape: not state.update(shape=shape)
@@ -133,7 +138,7 @@ class SimulatedGpu:
 def test_buffers_streams_and_profiles_give_each_row_its_own_embedding(model, monkeypatch, tmp_path):
     if cudart.cudaGetDevice()[0] == cudart.cudaError_t.cudaSuccess:
         pytest.skip("the contract suite runs the real thing here")
-    from calibrant_models.encoders.tensorrt_backend import TensorRtBackend
+    from calibrant_models.encoders.runtimes.tensorrt_backend import TensorRtBackend
 
     monkeypatch.setenv("CALIBRANT_CACHE", str(tmp_path))
     weights, rng = model.bundle.encoder, np.random.default_rng(0)

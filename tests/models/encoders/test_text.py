@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from calibrant_models.encoders.batching import by_length
-from calibrant_models.encoders.text import TextReader
+from calibrant_models.encoders.bert.batching import by_length
+from calibrant_models.encoders.text.reader import TextReader
+from calibrant_models.reports.status import Status
 from calibrant_models.schema import Text
-from calibrant_models.status import Status
 
 
 @pytest.fixture

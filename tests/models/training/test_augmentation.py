@@ -6,16 +6,15 @@ import pytest
 
 import calibrant
 from calibrant.demo.synthetic import synthetic_reports
-from calibrant_models.encoders.text import TextReader
-from calibrant_models.encoders.weights import load_pretrained
+from calibrant.tables.source import FileSource
+from calibrant_models.encoders.bert.weights import load_pretrained
+from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.schema import Schema, Text, Variable
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training import train as training
-from calibrant_models.training.augmentation import Augmenter
-from calibrant_models.training.examples import Examples
-from calibrant_models.training.phrases import Phrasebook
-from calibrant_models.training.shrink import shrink
-from calibrant_models.training.targets import Targets
+from calibrant_models.training.augmentation.augmenter import Augmenter
+from calibrant_models.training.augmentation.phrases import Phrasebook
+from calibrant_models.training.targets import Examples, Targets
+from calibrant_models.training.tuned import shrink
 from tests.support import tiny
 
 SAYINGS = {  # how each fact is told when it holds, and what may be said when it does not
@@ -69,7 +68,7 @@ def test_a_denial_keeps_the_labels_and_an_affirmation_claims_only_its_fact(encod
 def taught(tmp_path_factory):
     """The default recipe on the default encoder's first two layers."""
     folder = tmp_path_factory.mktemp("taught")
-    source = TableSource(tiny.save(pa.Table.from_pylist(reports(2500, 1)), folder / "table.parquet"))
+    source = FileSource(tiny.save(pa.Table.from_pylist(reports(2500, 1)), folder / "table.parquet"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "load_pretrained", lambda name: shrink(load_pretrained(name), 2, 512))
         patch.setattr("joblib.cpu_count", lambda: 1)  # beside other tests, threads only wait for each other

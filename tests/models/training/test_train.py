@@ -2,13 +2,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import calibrant
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
-from calibrant_models import extras
+from calibrant.tables.source import FileSource
+from calibrant_models import errors
 from calibrant_models.errors import UserError
 from calibrant_models.network import Network
 from calibrant_models.schema import MULTILINGUAL_ENCODER, Columns, Schema
 from calibrant_models.scoring import Model
-from calibrant_models.tables.source import TableSource
 from calibrant_models.training import finetune
 from calibrant_models.training.targets import Targets
 from calibrant_models.training.train import Options, train
@@ -20,7 +21,7 @@ FRESH = synthetic_reports(3000, 99)
 @pytest.fixture
 def fit(encoder, tmp_path):
     def run(rows, schema=SCHEMA, mode="frozen", **options):
-        source = TableSource(tiny.save(pa.Table.from_pylist(rows), tmp_path / "table.parquet"))
+        source = FileSource(tiny.save(pa.Table.from_pylist(rows), tmp_path / "table.parquet"))
         return train(schema, source, Options(mode, **{"encoder": str(encoder)} | options))
 
     return run
@@ -41,7 +42,7 @@ def test_each_recipe_learns_and_is_calibrated(fit, mode, loss, tmp_path, monkeyp
     monkeypatch.setattr(finetune, "LEAST_STEPS", 1)
     monkeypatch.setattr("joblib.cpu_count", lambda: 1)  # beside other tests, threads only wait for each other
     deep = tiny.write_encoder(tmp_path / "deep", layers=3)
-    unlabelled = TableSource(tiny.save(synthetic_reports(200, 5).select(["text"]), tmp_path / "more.csv"))
+    unlabelled = FileSource(tiny.save(synthetic_reports(200, 5).select(["text"]), tmp_path / "more.csv"))
     bundle, evaluation = fit(reports(2000), mode=mode, loss=loss, encoder=str(deep), unlabelled=unlabelled)
     assert evaluation.macro_auc > 0.68 and evaluation.bundle == bundle.id
     assert mean_score(bundle, "speeding") == pytest.approx(0.25, abs=0.04)
@@ -111,7 +112,7 @@ def test_a_table_that_cannot_be_learned_is_refused(fit, change, options, named):
         fit([change(at, row) for at, row in enumerate(reports(200))], **options)
 
 
-def test_a_missing_extra_gives_the_command_that_installs_it(fit, monkeypatch):
-    monkeypatch.setitem(extras.EXTRA_MODULES, "train", ("not_installed",))
+def test_a_missing_extra_gives_the_command_that_installs_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(errors.EXTRA_MODULES, "train", ("not_installed",))
     with pytest.raises(UserError, match=r"pip install .*'torch>=[\d.]+' 'transformers>=[\d.]+'$"):
-        fit(reports(200), mode="full")
+        calibrant.train(SCHEMA.model_dump(), reports(200), tmp_path / "bundle")

@@ -1,0 +1,1 @@
+"""Work on whole files: scoring, aggregates, review sheets and drafting a schema."""

@@ -1,0 +1,46 @@
+"""A scored table of another format, brought through the one reader into Parquet."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from calibrant.tables.writer import write_table
+from calibrant_models.card import Card
+from calibrant_models.reports.cells import BadCell, label_key
+from calibrant_models.reports.kept import ARROW_TYPES, PARSERS, KeptType, infer_type
+from calibrant_models.reports.status import STATUS_NAMES
+from calibrant_models.reports.table import Table
+from calibrant_models.schema import name_key
+
+FIXED: dict[str, KeptType] = {"scored_at": "time", "time": "time", "w": "weight", "version": "number"}
+
+
+def to_parquet(table: Table, columns: dict[str, str], cards: Iterable[Card], scratch: Path) -> Path:
+    """`columns` gives the table's column for each of the view's."""
+    kept = {name_key(name): kind for card in cards for name, kind in card.kept.items()}
+    types = {name: FIXED.get(name, "number" if name[0] == "p" else "text") for name in columns}
+    for name, column in columns.items():
+        if name[0] == "k":
+            types[name] = kept.get(name_key(column)) or _type_of(table, column)
+    parsers: dict[str, Callable[[Any, Any], Any]] = {name: PARSERS[kind] for name, kind in types.items()}
+    parsers["status"] = _parse_status
+    schema = pa.schema([(name, ARROW_TYPES[kind]) for name, kind in types.items()])
+    pieces = (
+        pa.table([chunk.parse_written(columns[name], parser) for name, parser in parsers.items()], schema)
+        for chunk in table.chunks(list(columns.values()))
+    )
+    write_table(scratch / "scored.parquet", schema, pieces)
+    return scratch / "scored.parquet"
+
+
+def _type_of(table: Table, column: str) -> KeptType:
+    distinct = {cell for chunk in table.chunks([column]) for cell in chunk.cells[column]}
+    return infer_type(list(distinct), untyped=table.untyped)
+
+
+def _parse_status(cell: Any, _: Any) -> str:
+    if (status := label_key(cell)) not in STATUS_NAMES:
+        raise BadCell(f"is not a status. Use one of {', '.join(STATUS_NAMES)}")
+    return status

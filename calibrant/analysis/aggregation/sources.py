@@ -1,0 +1,174 @@
+"""Scored reports, from a file of any format or the sink's folder, as one DuckDB view.
+
+The view `scored` has `id`, `bundle`, `scored_at`, `version`, `status`, `ok`, `w`, the keys k0, k1, … and the
+probabilities p0, p1, ….
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+
+import duckdb
+import pyarrow.parquet as pq
+
+from calibrant.analysis.aggregation.conversion import to_parquet
+from calibrant.analysis.aggregation.quantities import Quantity, find_quantities
+from calibrant.tables.parquet import parquet_files, parquet_schema
+from calibrant.tables.source import FileSource
+from calibrant_models.card import (
+    CALIBRATED,
+    CARDS_KEY,
+    FORMAT,
+    FORMAT_KEY,
+    ROWS_OF_KEY,
+    WEIGHT_COLUMN,
+    Card,
+    card_beside,
+    may_be_weight,
+    read_card,
+)
+from calibrant_models.errors import UserError
+from calibrant_models.reports.cells import WHOLE_ID, is_missing, parse_text
+from calibrant_models.reports.parser import VERSION
+from calibrant_models.reports.source import TableSource
+from calibrant_models.reports.table import Table
+from calibrant_models.schema import name_key
+from calibrant_models.stored import check_format
+
+PERIODS = {"year": "year(time)", "month": "strftime(time, '%Y-%m')"}
+NOT_SCORED = "Give a file that `calibrant score` wrote, or the sink's folder."
+
+
+@dataclass(frozen=True)
+class Scored:
+    quantities: list[Quantity]
+    cards: dict[str, Card]
+    weight: str | None
+    numbered_tables: int  # how many tables have ids of their own, as row numbers are
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a Parquet file's ids mean."""
+
+    rows_of: bytes | None
+    format: int
+
+
+def open_scored(
+    db: duckdb.DuckDBPyConnection,
+    source: TableSource,
+    by: Sequence[str],
+    weight: str | None,
+    cards: Sequence[Card],
+    scratch: Path,
+) -> Scored:
+    files = _parquet_files(source.path)
+    embedded, origins = _read_metadata(files)
+    known = {card.bundle: card for card in (*embedded, *cards)}
+    table = Table(FileSource(files[0]) if files else replace(source, time_format=None), ["id", "status"])
+    own = {name: table.require(name, NOT_SCORED) for name in ("id", "bundle", "scored_at", "status")}
+    if not known and (path := card_beside(source.path)).is_file():
+        card = read_card(path.read_bytes(), path)
+        named = (cell for chunk in table.chunks([own["bundle"]]) for cell in chunk.cells[own["bundle"]])
+        known = {card.bundle: card} if card.bundle in named else {}
+    if not (quantities := find_quantities(table.names, known.values())):
+        raise UserError(f"{source.path} has no column that ends in {CALIBRATED}. {NOT_SCORED}")
+    if version := table.find(VERSION):
+        own["version"] = version
+    if weight := _weight_column(table, known) if weight is None else weight:
+        own["w"] = table.require(weight, "It holds the sampling weights.")
+    periods = [key for key in by if name_key(key) in PERIODS and not table.find(key)]
+    if periods:
+        own["time"] = table.require("time", f"Grouping by {periods[0]} needs it.")
+    remedy = "Group by month, year, or a column that was in the schema's `keep` when the bundle was trained."
+    own |= {f"k{at}": table.require(key, remedy) for at, key in enumerate(by) if key not in periods}
+    own |= {f"p{at}": quantity.column for at, quantity in enumerate(quantities)}
+    if files:
+        paths = {q.column: f"{_quoted(q.variable + CALIBRATED)}.{_quoted(q.outcome)}" for q in quantities if q.outcome}
+        structs = {name for name in paths if name not in pq.read_schema(files[0]).names}
+        selected = [
+            f"{paths[column] if column in structs else _quoted(column)} AS {name}" for name, column in own.items()
+        ]
+    else:
+        origins, selected = {Origin(None, 1): [to_parquet(table, own, known.values(), scratch)]}, ["*"]
+    _read_files(db, origins, selected).create_view("stored")
+    derived = [f"{PERIODS[name_key(key)]} AS k{at}" for at, key in enumerate(by) if key in periods]
+    derived += [f"{value}::DOUBLE AS {name}" for name, value in (("w", 1), ("version", "NULL")) if name not in own]
+    columns = ", ".join(["*", "status = 'ok' AS ok", *derived])
+    db.execute(f"CREATE VIEW scored AS SELECT {columns} FROM stored")
+    return Scored(quantities, known, weight, len({origin.rows_of for origin in origins}))
+
+
+def _weight_column(table: Table, cards: dict[str, Card]) -> str | None:
+    """What the cards say, or else the file, which agrees with them: everyone gets the same totals."""
+    if cards:
+        return next(iter(cards.values())).spec.columns.weight
+    if marker := table.find(WEIGHT_COLUMN):
+        names = {parse_text(cell) for chunk in table.chunks([marker]) for cell in set(chunk.cells[marker])}
+        if len(names) > 1:
+            raise UserError(f"{table.source.path} mixes reports with different {marker}s. Aggregate them apart.")
+        return names.pop() if names else None
+    kept = table.names[: table.names.index(table.require("bundle", NOT_SCORED))]
+    for name in kept:
+        if may_be_weight(name) or (name == kept[-1] and name_key(name) != "id" and _holds_fractions(table, name)):
+            raise UserError(
+                f"{table.source.path} does not say whether {name!r} holds sampling weights. "
+                f"Give --bundle, --weight {name}, or --unweighted."
+            )
+    return None
+
+
+def _holds_fractions(table: Table, column: str) -> bool:
+    """As sampling weights do, which are the last of the kept columns."""
+    first = next(table.chunks([column]), None)
+    written = [str(cell) for cell in first.cells[column] if not is_missing(cell)] if first else []
+    return bool(written) and all(re.fullmatch(r"\d+[.,]\d+", cell) for cell in written) and column != VERSION
+
+
+def _parquet_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.suffix.lower() == ".parquet" and path.is_file() else []
+    if not (files := parquet_files(path)):
+        raise UserError(f"{path} holds no Parquet files. {NOT_SCORED}")
+    return files
+
+
+def _read_metadata(files: list[Path]) -> tuple[list[Card], dict[Origin, list[Path]]]:
+    lines: set[bytes] = set()
+    origins, first = defaultdict(list), None
+    for file in files:
+        schema = parquet_schema(file)
+        first, metadata = first or schema, schema.metadata or {}
+        if set(schema.names) != set(first.names):
+            raise UserError(f"{file} and {files[0]} have different columns. Aggregate them apart.")
+        version = int(metadata.get(FORMAT_KEY, FORMAT))
+        check_format(file, version, FORMAT)
+        lines.update(filter(None, metadata.get(CARDS_KEY, b"").split(b"\n")))
+        origins[Origin(metadata.get(ROWS_OF_KEY), version)].append(file)
+    return list(map(Card.model_validate_json, sorted(lines))), origins
+
+
+def _read_files(
+    db: duckdb.DuckDBPyConnection, origins: dict[Origin, list[Path]], selected: list[str]
+) -> duckdb.DuckDBPyRelation:
+    """With ids that are equal only where they name the same report."""
+    tables, relations = list(dict.fromkeys(origin.rows_of for origin in origins)), []
+    for origin, files in origins.items():
+        id_ = "id::VARCHAR"
+        if origin.format == 1:  # it kept 12.0 apart from 12
+            id_ = f"regexp_replace({id_}, '^{WHOLE_ID.pattern}$', '\\1')"
+        if origin.rows_of and len(tables) > 1:
+            id_ = f"{id_} || ' of table {tables.index(origin.rows_of) + 1}'"
+        # Brackets make a literal of each character that DuckDB would read as a pattern.
+        literal = [re.sub(r"([*?\[])", r"[\1]", str(file)) for file in files]
+        stored = db.read_parquet(literal, hive_partitioning=False).select(", ".join(selected))
+        relations.append(stored.select(f"* REPLACE ({id_} AS id)"))
+    return reduce(duckdb.DuckDBPyRelation.union, relations)
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

@@ -1,0 +1,112 @@
+"""The draft as a whole: its columns, its encoder and placeholders, and its variables."""
+
+import tomllib
+from collections import Counter
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import tomli_w
+
+from calibrant.analysis.drafting.columns import Cells, guess_columns
+from calibrant.analysis.drafting.variables import MOST_CLASSES, draft_variable, joined_labels
+from calibrant_models.encoders.bert.weights import encoder_file
+from calibrant_models.encoders.text.cleaning import clean, is_null_word, is_stock_placeholder
+from calibrant_models.encoders.text.language import other_language_share
+from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader, foreign_share
+from calibrant_models.errors import UserError
+from calibrant_models.reports.cells import is_missing, parse_text
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
+from calibrant_models.reports.table import Table
+from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, Columns, Schema, Text
+
+HEADING = "# A draft: describe what you want predicted. Remove the rest, or move it to keep.\n"
+TEXTS_TO_TRY = 5000
+LEAST_REPEATS, REPEATED_SHARE, PLACEHOLDER_SHARE = 5, 0.005, 0.05
+MOST_PLACEHOLDERS = 10
+
+
+def template(name: str) -> str:
+    folder = resources.files(__package__) / "templates"
+    known = {file.name.removesuffix(".toml"): file for file in folder.iterdir()}
+    if name not in known:
+        raise UserError(f"There is no template {name!r}. Use one of: {', '.join(known)}.")
+    return known[name].read_text("utf-8")
+
+
+def draft_schema(source: TableSource, template_name: str | None = None) -> tuple[str, list[str]]:
+    """TOML, and notes. With a template, the table gives the columns and the encoder, and the template the variables."""
+    table = Table(source, [*source.id_columns, *source.text_columns])
+    chunk = table.whole([name for name in table.names if name])
+    cells = {name: [_shown(cell) for cell in column] for name, column in chunk.cells.items()}
+    columns, rest, notes = guess_columns(table, cells)
+    reports = ReportTable(source, Columns(text=columns["text"]), {})
+    if reports.text_width:
+        columns["text_width"] = reports.text_width
+    texts = [text for text in map(clean, reports.parser.texts(chunk)) if not is_null_word(text)]
+    blocks = [tomli_w.dumps({"columns": columns}), _text_section(texts, notes)]
+    if template_name:
+        blocks.append(tomli_w.dumps({"variables": tomllib.loads(template(template_name))["variables"]}))
+    else:
+        variables = _variables(source, {name: cells[name] for name in rest}, notes)
+        blocks += variables.values()
+        rest = [name for name in rest if name not in variables]
+    if rest:
+        blocks[0] += f"# Other columns, for keep = [...] or weight: {', '.join(map(repr, rest))}\n"
+        blocks[0] += '# One that is only ticked or blank can be a binary variable, with codes = { "" = "no" }.\n'
+    drafted = "\n".join([HEADING, *blocks])
+    Schema.model_validate(tomllib.loads(drafted))
+    return drafted, notes
+
+
+def _shown(cell: Any) -> str:
+    return "" if is_missing(cell) or isinstance(cell, list | dict | bytes) else (parse_text(cell) or "").strip()
+
+
+def _text_section(texts: Sequence[str], notes: list[str]) -> str:
+    least = max(LEAST_REPEATS, REPEATED_SHARE * len(texts))
+    repeated = {text: n for text, n in Counter(texts).most_common(MOST_PLACEHOLDERS) if n >= least}
+    # A short true report, such as "V1 struck a deer.", is repeated too; but not in a table of a few stock texts alone.
+    varied = len(set(texts)) > 2 * len(repeated)
+    sure = [
+        t for t, n in repeated.items() if is_stock_placeholder(t) or (varied and n >= PLACEHOLDER_SHARE * len(texts))
+    ]
+    narratives = [text for text in texts if text not in sure and not is_stock_placeholder(text)]
+    section = tomli_w.dumps({"text": {"encoder": _encoder(narratives)} | ({"placeholders": sure} if sure else {})})
+    if sure:
+        rows = sum(map(repeated.__getitem__, sure))
+        notes.append(f"{rows:,} rows repeat a text that is drafted as a placeholder, and so will get no scores.")
+        section += "# Placeholders get no scores. Remove any that is a real narrative.\n"
+    for text, rows in repeated.items():
+        if text not in sure:
+            section += f"# In {rows:,} rows; add it to placeholders if it is no narrative: {text!r:.200}\n"
+    return section
+
+
+def _encoder(texts: Sequence[str]) -> str:
+    texts = texts[:: len(texts) // TEXTS_TO_TRY + 1]
+    if other_language_share(texts) > MOST_FOREIGN_SHARE:
+        return MULTILINGUAL_ENCODER
+    if all(map(str.isascii, texts)):
+        return DEFAULT_ENCODER
+    reader = TextReader(encoder_file(DEFAULT_ENCODER, "tokenizer.json").read_text("utf-8"), Text())
+    return MULTILINGUAL_ENCODER if foreign_share(texts, reader.read(texts)) > MOST_FOREIGN_SHARE else DEFAULT_ENCODER
+
+
+def _variables(source: TableSource, cells: Cells, notes: list[str]) -> dict[str, str]:
+    blocks = {}
+    for name, column in cells.items():
+        if joined := joined_labels(column):
+            notes.append(
+                f"{name!r} has several labels in one cell, such as {joined!r:.80}, so it is not drafted: "
+                "a report has just one class. Give each label a yes/no column of its own."
+            )
+        elif block := draft_variable(name, column):
+            blocks[name] = block
+    if not blocks:
+        raise UserError(
+            f"{source.path} has no column that looks like labels: yes/no, or up to {MOST_CLASSES} named "
+            f"classes. Add one, or start from a ready schema with --template road-crash. {' '.join(notes)}".strip()
+        )
+    return blocks

@@ -1,0 +1,121 @@
+"""What the commands do, for notebooks and programs.
+
+A table is a pandas or Polars data frame, an Arrow table or anything that exports one, or the path of a file.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from calibrant.extras import install_advice
+from calibrant.reports.pages import evaluation_page
+from calibrant.tables.source import FileSource
+from calibrant_models.bundle import check_replaceable, load_bundle
+from calibrant_models.drift.recovery import STATE_SUFFIXES, recalibrate_from_state
+from calibrant_models.errors import UserError
+from calibrant_models.evaluation.decisions import Goals
+from calibrant_models.evaluation.evaluate import Evaluation, evaluate_table
+from calibrant_models.files import refuse_overwriting, write_atomically
+from calibrant_models.progress import Progress, silent
+from calibrant_models.reports.frames import FrameSource
+from calibrant_models.reports.source import TableSource
+from calibrant_models.schema import Schema, read_schema
+from calibrant_models.scoring import load_model
+from calibrant_models.settings import check_settings
+from calibrant_models.training import train as training
+from calibrant_models.training.recalibrate import recalibrate_from_table
+from calibrant_models.training.targets import Loss
+from calibrant_models.training.update import Update
+
+Location = str | Path
+
+
+@install_advice()
+def train(
+    schema: Location | Mapping[str, Any],
+    table: Any,
+    out: Location,
+    *,
+    frozen: bool = False,
+    fast: bool = False,
+    encoder: str | None = None,
+    loss: Loss = "log",
+    split_by_time: bool = False,
+    unlabelled: Any = None,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> Evaluation:
+    """Write a bundle to `out`, and give its figures on held-out rows. `schema` is a TOML file, or its content."""
+    if frozen and fast:
+        raise UserError("--frozen and --fast are different recipes. Choose one.")
+    if unlabelled is not None and not fast:
+        raise UserError("--unlabelled is for distillation. Add --fast.")
+    if loss not in ("log", "brier"):
+        raise UserError(f"The loss is log or brier, not {loss!r}.")
+    refuse_overwriting([Path(out)], _paths(schema, table, unlabelled))
+    check_replaceable(Path(out))
+    if isinstance(schema, Mapping):
+        spec = check_settings("The schema", schema, Schema.model_validate)
+    else:
+        spec = read_schema(Path(schema))
+    mode: training.Mode = "frozen" if frozen else "fast" if fast else "full"
+    more = None if unlabelled is None else _source(unlabelled)
+    options = training.Options(mode, encoder, seed, loss, split_by_time, more)
+    bundle, evaluation = training.train(spec, _source(table), options, progress)
+    bundle.save(Path(out), evaluation_page(evaluation))
+    return evaluation
+
+
+@install_advice()
+def evaluate(
+    bundle: Location,
+    table: Any,
+    *,
+    policy: Location | None = None,
+    by: str | None = None,
+    recall: float = 0.9,
+    precision: float = 0.9,
+    html: Location | None = None,
+    backend: str = "auto",
+    progress: Progress = silent,
+) -> Evaluation:
+    """A bundle's figures on labelled reports that it was not trained on. `html` is a report to write."""
+    refuse_overwriting(_paths(html), _paths(bundle, table, policy))
+    model = load_model(bundle, policy, backend)
+    evaluation = evaluate_table(model, _source(table), Goals(recall, precision), by, progress)
+    if html:
+        write_atomically(Path(html), evaluation_page(evaluation).encode())
+    return evaluation
+
+
+@install_advice()
+def recalibrate(
+    bundle: Location,
+    table: Any,
+    out: Location,
+    *,
+    since: str | None = None,
+    backend: str = "auto",
+    progress: Progress = silent,
+) -> Update:
+    """Write a bundle with new calibrators, wherever they are better. `table` may be the monitor's file."""
+    refuse_overwriting([Path(out)], _paths(bundle, table))
+    check_replaceable(Path(out))
+    source = _source(table)
+    if since or source.path.suffix.lower() in STATE_SUFFIXES:
+        update = recalibrate_from_state(load_bundle(Path(bundle)), source.path, since, progress)
+    else:
+        update = recalibrate_from_table(load_model(bundle, backend=backend), source, progress)
+    update.bundle.save(Path(out))
+    return update
+
+
+def _source(table: Any) -> TableSource:
+    if isinstance(table, Location):
+        return FileSource(Path(table))
+    return table if isinstance(table, TableSource) else FrameSource(frame=table)
+
+
+def _paths(*given: Any) -> list[Path | None]:
+    places = (each.path if isinstance(each, FileSource) else each for each in given)
+    return [Path(place) for place in places if isinstance(place, Location)]

@@ -1,0 +1,28 @@
+"""A table in a file, opened by its extension."""
+
+from collections.abc import Sequence
+
+from calibrant_models.errors import UserError
+from calibrant_models.reports.source import Rows, TableSource
+
+DELIMITED = (".csv", ".tsv", ".txt")
+JSON_LINES = (".jsonl", ".ndjson", ".json")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+
+
+class FileSource(TableSource):
+    def open(self, expected: Sequence[str]) -> Rows:
+        from calibrant.tables import delimited, json_lines, lines, parquet, workbook  # late, so that --help is quick
+
+        path, suffix = self.path, lines.format_suffix(self.path)
+        if path.is_dir() or (path.is_file() and path.suffix.lower() == ".parquet"):
+            return parquet.Parquet(path)
+        if not path.is_file():
+            raise UserError(f"{path} is not a file. Check the path.")
+        if suffix in DELIMITED:
+            return delimited.Delimited(self, expected)
+        if suffix in JSON_LINES:
+            return json_lines.JsonLines(self)
+        if path.suffix.lower() in WORKBOOKS:
+            return workbook.Workbook(self, expected)
+        raise UserError(f"{path}: cannot read {path.suffix!r} files. Save it as .csv, .tsv, .jsonl, .parquet or .xlsx.")

@@ -1,0 +1,152 @@
+"""Pretrained encoders, brought into one form.
+
+BERT, DistilBERT and RoBERTa share a computation, so each is rewritten as a plain BERT when it is loaded,
+and nothing downstream knows the difference.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_models.encoders.bert.batching import by_length, pad, rounded_up
+from calibrant_models.encoders.encoder import Backend, Encoder, Limits, Profile
+from calibrant_models.errors import UserError
+
+FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
+PROFILE_WIDTHS = (64, 128, 256, 512)
+POSITIONS = "embeddings.position_embeddings.weight"
+TOKEN_TYPES = "embeddings.token_type_embeddings.weight"
+WORDS = "embeddings.word_embeddings.weight"
+RENAMES = (
+    (r"^(bert|distilbert|roberta)\.", ""),
+    (r"\.gamma$", ".weight"),
+    (r"\.beta$", ".bias"),
+    (r"^transformer\.", "encoder."),
+    (r"attention\.q_lin", "attention.self.query"),
+    (r"attention\.k_lin", "attention.self.key"),
+    (r"attention\.v_lin", "attention.self.value"),
+    (r"attention\.out_lin", "attention.output.dense"),
+    (r"sa_layer_norm", "attention.output.LayerNorm"),
+    (r"ffn\.lin1", "intermediate.dense"),
+    (r"ffn\.lin2", "output.dense"),
+    (r"output_layer_norm", "output.LayerNorm"),
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Named as in transformers' BertConfig."""
+
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    max_position_embeddings: int
+    layer_norm_eps: float
+
+
+class Bert(Encoder):
+    """An embedding is the mean of the last layer. onnx and torch are imported by the runtime that needs them."""
+
+    architecture: Architecture
+
+    def embed(self, ids: Sequence[Ints], backend: Backend) -> Floats:
+        limits, lengths = backend.limits, np.array([len(row) for row in ids], np.int64)
+        widths = rounded_up(lengths, limits.width_step, self.architecture.max_position_embeddings)
+        groups = by_length(widths, limits.tokens, limits.rows)
+        results = backend.run([pad([ids[row] for row in rows], widths[rows[0]]) for rows in groups])
+        return np.asarray(np.vstack(results)[np.concatenate(groups).argsort()])
+
+    def graph(self, *, half: bool = False) -> Any:
+        from calibrant_models.encoders.bert.graph import build_graph
+
+        return build_graph(self, half=half)
+
+    def in_torch(self, device: str, *, half: bool) -> Callable[[Ints, Ints], Any]:
+        from calibrant_models.encoders.bert.in_torch import pooled, torch_bert
+
+        bert = torch_bert(self).to(device)
+        return partial(pooled, bert.half() if half else bert)
+
+    def profiles(self, limits: Limits) -> list[Profile]:
+        """No range reserves memory for many long rows, or reaches past the positions: TensorRT would only warn."""
+        positions, found = self.architecture.max_position_embeddings, []
+        for below, most in pairwise([0, *(width for width in PROFILE_WIDTHS if width < positions), positions]):
+            usual = max(most * 3 // 4, below + 1)
+            usual_rows, most_rows = (min(max(limits.tokens // width, 1), limits.rows) for width in (usual, below + 1))
+            found.append(Profile((1, below + 1), (usual_rows, usual), (most_rows, most)))
+        return found
+
+
+def encoder_file(encoder: str, filename: str) -> Path:
+    """A file of a local encoder folder, or of a hub model, which is downloaded once."""
+    folder = Path(encoder).expanduser()
+    if folder.is_dir():
+        if not (folder / filename).is_file():
+            raise UserError(f"The encoder folder {encoder} has no {filename}. Save the model with transformers.")
+        return folder / filename
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(encoder, filename)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(encoder, filename))
+    except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError
+        raise UserError(
+            f"Cannot fetch the encoder {encoder!r} ({filename}: {type(error).__name__}). Check the name and "
+            "your access to huggingface.co, or copy its config.json, tokenizer.json and model.safetensors "
+            "into a folder and pass that folder as --encoder."
+        ) from None
+
+
+def load_pretrained(encoder: str) -> Bert:
+    config = json.loads(encoder_file(encoder, "config.json").read_bytes())
+    computation = (
+        config.get("hidden_act", config.get("activation")),
+        config.get("position_embedding_type", "absolute"),
+    )
+    if config.get("model_type") not in FAMILIES or computation != ("gelu", "absolute"):
+        raise UserError(
+            f"The encoder {encoder!r} is a {config.get('model_type')!r} model. "
+            f"Choose one of {', '.join(FAMILIES)}, with GELU and absolute positions."
+        )
+    tensors = {}
+    content = encoder_file(encoder, "model.safetensors").read_bytes()
+    for name, stored in safetensors.deserialize(content):  # type: ignore[no-untyped-call]
+        for pattern, replacement in RENAMES:
+            name = re.sub(pattern, replacement, name)
+        if name.startswith(("embeddings.", "encoder.")) and name.endswith((".weight", ".bias")):
+            tensors[name] = _float32(stored)
+    if "roberta" in config["model_type"]:
+        tensors[POSITIONS] = tensors[POSITIONS][config["pad_token_id"] + 1 :]
+    vocabulary, hidden = tensors[WORDS].shape
+    tensors[TOKEN_TYPES] = tensors.get(TOKEN_TYPES, np.zeros((1, hidden), np.float32))[:1]
+    architecture = Architecture(
+        vocab_size=vocabulary,
+        hidden_size=hidden,
+        num_hidden_layers=config.get("num_hidden_layers") or config["n_layers"],
+        num_attention_heads=config.get("num_attention_heads") or config["n_heads"],
+        intermediate_size=len(tensors["encoder.layer.0.intermediate.dense.bias"]),
+        max_position_embeddings=len(tensors[POSITIONS]),
+        layer_norm_eps=config.get("layer_norm_eps", 1e-12),
+    )
+    return Bert(architecture, tensors, encoder_file(encoder, "tokenizer.json").read_text("utf-8"))
+
+
+def _float32(stored: dict[str, Any]) -> Floats:
+    if stored["dtype"] == "BF16":  # NumPy has no such type; it is the upper half of a float32
+        flat = (np.frombuffer(stored["data"], "<u2").astype("<u4") << 16).view("<f4")
+    else:
+        flat = np.frombuffer(stored["data"], {"F16": "<f2", "F32": "<f4", "F64": "<f8"}[stored["dtype"]])
+    return np.asarray(flat, np.float32).reshape(stored["shape"])

@@ -1,0 +1,57 @@
+"""The CPU backend: OpenVINO, in bf16 where the processor has it."""
+
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import joblib
+import numpy as np
+
+from calibrant_kernels.arrays import Floats
+from calibrant_models.encoders.encoder import Batch, Encoder, Limits
+
+# Importing openvino sends a telemetry event unless this module is missing, when it takes its own stub.
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+
+import openvino  # noqa: E402
+
+
+def has_bf16() -> bool:
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+class OpenVinoBackend:
+    """One single-threaded stream a core: no core waits for another inside a batch."""
+
+    limits = Limits(384, 64, 16)  # a batch stays in the core's own cache; 16 floats fill a vector register
+
+    def __init__(self, encoder: Encoder, *, fp32: bool = False) -> None:
+        self.precision = "bf16" if has_bf16() and not fp32 else "fp32"
+        self.name = f"openvino ({self.precision})"
+        self.encoder = encoder
+        cores = joblib.cpu_count()  # respects affinity and container quotas
+        core = openvino.Core()
+        self._model = core.compile_model(
+            core.read_model(encoder.graph().SerializeToString()),
+            "CPU",
+            {
+                "INFERENCE_PRECISION_HINT": self.precision.replace("fp", "f"),
+                "NUM_STREAMS": cores,
+                "INFERENCE_NUM_THREADS": cores,
+                "ENABLE_HYPER_THREADING": True,
+                "ENABLE_CPU_PINNING": False,
+            },
+        )
+        self._local = threading.local()
+        self._pool = ThreadPoolExecutor(cores, "encoder")
+        # The bindings set up C++ statics on first use, and two threads that race there deadlock on the GIL.
+        self._infer((np.zeros(shape := encoder.profiles(self.limits)[0].least, np.int32), np.ones(shape, np.int32)))
+
+    def run(self, batches: Sequence[Batch]) -> list[Floats]:
+        return list(self._pool.map(self._infer, batches))
+
+    def _infer(self, batch: Batch) -> Floats:
+        if not hasattr(self._local, "request"):
+            self._local.request = self._model.create_infer_request()
+        return np.asarray(self._local.request.infer(list(batch))[0])

@@ -1,0 +1,25 @@
+"""The torch backend: FP16 on CUDA, and the float32 reference on the CPU."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from calibrant_kernels.arrays import Floats
+from calibrant_models.encoders.encoder import BackendUnavailable, Batch, Encoder, Limits
+
+
+class TorchBackend:
+    def __init__(self, encoder: Encoder, *, cuda: bool) -> None:
+        if cuda and not torch.cuda.is_available():
+            raise BackendUnavailable("torch finds no CUDA device")
+        self.precision = "FP16" if cuda else "fp32"
+        self.name = f"torch ({self.precision}, {torch.cuda.get_device_name() if cuda else 'CPU'})"
+        self.encoder, self.limits = encoder, Limits(32_768 if cuda else 1024, 1024, 8)
+        self._network = encoder.in_torch("cuda" if cuda else "cpu", half=cuda)
+        self._lock = threading.Lock()
+
+    def run(self, batches: Sequence[Batch]) -> list[Floats]:
+        with self._lock, torch.inference_mode():
+            results = [self._network(ids, mask) for ids, mask in batches]
+            return [result.cpu().numpy() for result in results]

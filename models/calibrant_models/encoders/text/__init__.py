@@ -1,0 +1,1 @@
+"""From a narrative to token ids."""

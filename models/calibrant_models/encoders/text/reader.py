@@ -1,0 +1,136 @@
+"""From a narrative to token ids, the same way in training and scoring."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from calibrant_kernels.arrays import Bools, Ints
+from calibrant_models.encoders.text.cleaning import clean, is_null_word, is_stock_placeholder
+from calibrant_models.encoders.text.familiarity import Language, Vocabulary
+from calibrant_models.encoders.text.language import has_other_script
+from calibrant_models.reports.status import Status
+from calibrant_models.schema import Text
+
+UNKNOWN_SHARE = 0.15
+MOST_FOREIGN_SHARE = 0.01  # of a table's texts; above it, the table needs another encoder
+CHARACTERS_A_TOKEN = 32  # far above any real text; bounds the work that one huge record can cause
+WORD = re.compile(r"[^\W_]")
+LETTER = re.compile(r"[^\W\d_]")
+SURROGATE = re.compile("[\ud800-\udfff]")
+TEXTS_A_CALL = 1024
+NO_TOKENS: Ints = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`ids` is empty for each text whose status is not OK."""
+
+    ids: list[Ints]
+    status: Ints
+    truncated: Bools
+
+
+class TextReader:
+    """With a vocabulary, or failing that by their script, it turns away texts unlike the training reports."""
+
+    def __init__(
+        self, tokenizer_json: str, settings: Text, vocabulary: Vocabulary | None = None, *, latin_only: bool = False
+    ) -> None:
+        self._vocabulary, self._latin_only = vocabulary, latin_only
+        self._tokenizer = Tokenizer.from_str(tokenizer_json)
+        self._tokenizer.no_truncation()  # tokenizer files cut at 128 tokens, which loses the worst crashes
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True  # "[SEP]" in a narrative is text
+        model = json.loads(tokenizer_json)["model"]
+        unknown = model.get("unk_token")
+        self._unknown_id: Any = self._tokenizer.token_to_id(unknown) if unknown else model.get("unk_id")
+        self._max_tokens = settings.max_tokens
+        self._replacements = {clean(old): clean(new) for old, new in settings.replace.items()}
+        longest_first = sorted(self._replacements, key=len, reverse=True)
+        self._replaceable = re.compile("|".join(map(_whole_word, longest_first)))
+        self._placeholders = {self.normalise(text).casefold() for text in settings.placeholders}
+
+    @cached_property
+    def language(self) -> Language:
+        return Language.of(self._tokenizer)
+
+    def spell(self, token: int) -> str:
+        return str(self._tokenizer.decode([token])).strip(" #")
+
+    def normalise(self, text: str | None) -> str:
+        text = clean(text or "")
+        if self._replacements:
+            text = clean(self._replaceable.sub(lambda match: self._replacements[match[0]], text))
+        return text
+
+    def read(self, texts: Sequence[str | None]) -> Tokens:
+        tokens = self.tokenize(texts)
+        if self._vocabulary is not None and len(texts):
+            unlike = ~self._vocabulary.familiar(tokens.ids)
+        else:
+            unlike = np.array([self._latin_only and has_other_script(text or "", 0.5) for text in texts], bool)
+        for row in np.flatnonzero(unlike & (tokens.status == Status.OK)):
+            tokens.ids[row], tokens.status[row], tokens.truncated[row] = NO_TOKENS, Status.UNFAMILIAR, False
+        return tokens
+
+    def tokenize(self, texts: Sequence[str | None]) -> Tokens:
+        """Whatever their subject, for texts that are not reports: probes and descriptions."""
+        plain = [self.normalise(text) for text in texts]
+        status = np.array([self._status(text) for text in plain], np.int8)
+        truncated, ids = np.zeros(len(plain), bool), [NO_TOKENS] * len(plain)
+        reach, head = self._max_tokens * CHARACTERS_A_TOKEN // 2, self._max_tokens // 2
+        rows = np.flatnonzero(status == Status.OK).tolist()
+        for start in range(0, len(rows), TEXTS_A_CALL):
+            part = rows[start : start + TEXTS_A_CALL]
+            for row in part:
+                if len(plain[row]) > 2 * reach:
+                    plain[row], truncated[row] = f"{plain[row][:reach]} {plain[row][-reach:]}", True
+            encodings = self._tokenizer.encode_batch_fast([plain[row] for row in part])
+            for row, encoding in zip(part, encodings, strict=True):
+                found = encoding.ids
+                if _mostly_unknown(found.count(self._unknown_id), len(found) - 2):
+                    status[row], truncated[row] = Status.UNREADABLE, False
+                    continue
+                if len(found) > self._max_tokens:
+                    found, truncated[row] = found[:head] + found[head - self._max_tokens :], True
+                ids[row] = np.array(found, np.int32)
+        return Tokens(ids, status, truncated)
+
+    def is_placeholder(self, text: str | None) -> bool:
+        return self._status(self.normalise(text)) == Status.PLACEHOLDER
+
+    def _status(self, text: str) -> Status:
+        """Of a normalised text, as far as can be told without its tokens."""
+        if text and self._placeholders and text.casefold() in self._placeholders:
+            return Status.PLACEHOLDER
+        if is_null_word(text):
+            return Status.EMPTY
+        if is_stock_placeholder(text):
+            return Status.PLACEHOLDER
+        if not WORD.search(text) or (not text.isascii() and SURROGATE.search(text)):
+            return Status.UNREADABLE
+        return Status.OK if LETTER.search(text) else Status.UNFAMILIAR
+
+
+def foreign_share(texts: Sequence[str | None], tokens: Tokens) -> float:
+    """The share of texts that have words and are still unreadable; "-" and the like do not count."""
+    unreadable = np.flatnonzero(tokens.status == Status.UNREADABLE).tolist()
+    return sum(bool(WORD.search(texts[row] or "")) for row in unreadable) / len(texts)
+
+
+def _whole_word(text: str) -> str:
+    """A pattern that does not match inside a Latin word, so that "veh" leaves "vehicle" alone."""
+    before = "(?<![A-Za-z0-9])" if text[0].isascii() and text[0].isalnum() else ""
+    after = "(?![A-Za-z0-9])" if text[-1].isascii() and text[-1].isalnum() else ""
+    return before + re.escape(text) + after
+
+
+def _mostly_unknown(unknown: int, tokens: int) -> bool:
+    # A single stray symbol does not spoil a short text, unless it is half of it.
+    return 2 * unknown >= tokens or (unknown > 1 and unknown > UNKNOWN_SHARE * tokens)

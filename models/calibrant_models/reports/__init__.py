@@ -1,0 +1,1 @@
+"""The values of a report, and the one parser that reads them from any source."""

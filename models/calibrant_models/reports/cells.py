@@ -1,0 +1,186 @@
+"""From a cell, or a field of a Kafka record, to a value. An empty cell is None.
+
+A parser raises BadCell with what is wrong; its caller adds where.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from datetime import date
+from decimal import Decimal
+from typing import Any, TypeVar
+
+from calibrant_models.outcomes import UNKNOWN
+from calibrant_models.reports.source import DecimalMark
+from calibrant_models.schema import UNKNOWN_NAME, Variable, name_key
+
+T = TypeVar("T")
+MOST_ID_CHARACTERS = 1024
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "\\n"})
+TRUTH = {
+    **dict.fromkeys(("1", "yes", "y", "true", "t", "是"), 1),
+    **dict.fromkeys(("0", "no", "n", "false", "f", "否"), 0),
+}
+NEITHER = dict.fromkeys(("不详", "未知", "不明"), UNKNOWN)  # beside 是 and 否
+GROUPED = {
+    "point": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
+    "comma": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
+}
+WHOLE = re.compile(r"(-?\d+)[.,]0+")
+WHOLE_ID = re.compile(r"(0|[1-9]\d*)[.,](?:0{1,2}|0{4,})")  # 12.000 may be twelve thousand
+ROUNDED_ID = re.compile(r"\d([.,]\d+[eE]\+?|[eE]\+)\d+")
+
+
+class BadCell(ValueError):
+    """Completes a sentence that begins with the cell's value."""
+
+
+class Ambiguous(BadCell):
+    """The rest of the column, or a setting, may settle it."""
+
+    def __init__(self, doubt: str, setting: str, choices: str) -> None:
+        super().__init__(f"{doubt}. Say --{setting.replace('_', '-')} {choices}")
+        self.doubt, self.setting, self.choices = doubt, setting, choices
+
+
+def parse_field(record: Mapping[str, Any], field: str, parser: Callable[[Any], T]) -> T:
+    """The error names the field and not its value, which may be a narrative and may be logged."""
+    try:
+        return parser(record.get(field))
+    except Ambiguous as problem:
+        remedy = f"Set [scorer] {problem.setting} to {problem.choices}"
+        raise BadCell(f"the field {field!r} {problem.doubt}. {remedy}") from None
+    except BadCell as problem:
+        raise BadCell(f"the field {field!r} {problem if field in record else 'is missing'}") from None
+
+
+def is_missing(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.strip().lower() in MISSING
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def parse_text(cell: Any) -> str | None:
+    if isinstance(cell, str):
+        return cell or None
+    if is_missing(cell):
+        return None
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if (isinstance(cell, float) and cell.is_integer()) or (isinstance(cell, Decimal) and cell == cell.to_integral()):
+        return str(int(cell))
+    if isinstance(cell, date):
+        return cell.isoformat()
+    if isinstance(cell, list | dict | bytes):
+        raise BadCell(f"is of type {type(cell).__name__}. Give text")
+    return str(cell)
+
+
+def parse_id(cell: Any) -> str:
+    if isinstance(cell, bool) or (isinstance(cell, float) and abs(cell) >= 1e15):
+        raise BadCell("cannot be kept exactly as an id. Give it as text")
+    text = (parse_text(cell) or "").strip()
+    if not text or len(text) > MOST_ID_CHARACTERS:
+        raise BadCell(f"is no id. Give every report one, of at most {MOST_ID_CHARACTERS} characters")
+    if text.isalnum():
+        return text
+    if ROUNDED_ID.fullmatch(text):
+        raise BadCell("is an id that a spreadsheet has rounded. Export the ids again, from a column formatted as text")
+    return plain_id(text)
+
+
+def plain_id(text: str) -> str:
+    """12.0 is 12 that has been through a column of floats. 007 stays as it is."""
+    return whole[1] if (whole := WHOLE_ID.fullmatch(text)) else text
+
+
+def decimal_marks(cell: Any) -> set[DecimalMark]:
+    """The marks under which a cell reads as a number."""
+    digits = _digits(cell) if isinstance(cell, str) else ""
+    marks: tuple[DecimalMark, ...] = ("point", "comma")
+    return {mark for mark in marks if GROUPED[mark].fullmatch(digits)}
+
+
+def parse_number(cell: Any, mark: DecimalMark | None = None) -> float | None:
+    if is_missing(cell):
+        return None
+    if isinstance(cell, str):
+        cell, marks = _digits(cell), decimal_marks(cell)
+        if len(marks) == 2 and mark is None and ("," in cell or "." in cell):
+            raise Ambiguous("may hold a decimal mark or a thousands separator", "decimal", "point or comma")
+        if not marks or (mark and mark not in marks) or not any(map(str.isdigit, cell)):
+            raise BadCell("is not a number" + (f" with a decimal {mark}" if mark else ""))
+        cell = cell.replace(",", "") if (mark or marks.pop()) == "point" else cell.replace(".", "").replace(",", ".")
+    elif isinstance(cell, bool) or not isinstance(cell, int | float | Decimal):
+        raise BadCell("is not a number")
+    try:
+        number = float(cell)
+    except ValueError:
+        raise BadCell("is not a number") from None
+    if not math.isfinite(number):
+        raise BadCell("is not a finite number")
+    return number
+
+
+def parse_integer(cell: Any, mark: DecimalMark | None = None) -> int | None:
+    if isinstance(cell, str) and re.fullmatch(r"\s*[+-]?\d{1,19}\s*", cell):
+        cell = int(cell)
+    if type(cell) is int and -(2**63) <= cell < 2**63:
+        return cell
+    number = parse_number(cell, mark)
+    if number is not None and not (number.is_integer() and abs(number) < 2**53):
+        raise BadCell("is not a whole number that fits 64 bits, as this column's were in training")
+    return None if number is None else int(number)
+
+
+def parse_weight(cell: Any, mark: DecimalMark | None = None) -> float | None:
+    weight = parse_number(cell, mark)
+    if weight is not None and weight < 0:
+        raise BadCell("is negative. A weight is 0 or more")
+    return weight
+
+
+def parse_truth(cell: Any) -> bool | None:
+    if is_missing(cell):
+        return None
+    if (truth := TRUTH.get(label_key(cell))) is None:
+        raise BadCell("is neither yes nor no. Use 1/0, yes/no or true/false")
+    return bool(truth)
+
+
+def label_key(cell: Any) -> str:
+    """The form in which labels are compared: 1, 1.0 and "1,0" are one label."""
+    key = name_key(parse_text(cell) or "")
+    return whole[1] if (whole := WHOLE.fullmatch(key)) else key
+
+
+class LabelParser:
+    def __init__(self, name: str, variable: Variable) -> None:
+        self._outcomes: tuple[str | bool, ...] = (False, True) if variable.binary else variable.classes
+        meanings = {UNKNOWN_NAME: UNKNOWN} | {outcome: code for code, outcome in enumerate(variable.outcomes)}
+        self._codes = dict.fromkeys(MISSING, UNKNOWN) | (TRUTH | NEITHER if variable.binary else {})
+        self._codes |= {label_key(outcome): code for outcome, code in meanings.items()}
+        self._codes |= {label_key(code): meanings[meaning] for code, meaning in variable.codes.items()}
+        self._problem = (
+            f"is not a label of {name}. Use one of {', '.join(variable.outcomes)}, leave it empty if unknown, "
+            f"or give its meaning under [variables.{name}.codes] in the schema"
+        )
+
+    def __call__(self, cell: Any) -> int:
+        if (code := self._codes.get(label_key(cell))) is None:
+            raise BadCell(self._problem)
+        return code
+
+    def spelling(self, code: int) -> str | bool:
+        """What reads back as that outcome: its name, unless a publisher's code has taken the name for another."""
+        name = self._outcomes[code]
+        if self._codes[label_key(name)] == code:
+            return name
+        return next(key for key, meaning in self._codes.items() if meaning == code)
+
+
+def _digits(cell: str) -> str:
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", cell).replace("−", "-").replace("’", "'")
+    return re.sub(r"(?<=\d)[ '](?=\d{3}(?!\d))", "", cell.strip())

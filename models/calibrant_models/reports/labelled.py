@@ -1,0 +1,76 @@
+"""Reports with their labels and sampling weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.errors import UserError
+from calibrant_models.outcomes import UNKNOWN
+from calibrant_models.reports.amendments import current_rows
+from calibrant_models.reports.cells import LabelParser, parse_weight
+from calibrant_models.reports.parser import Reports
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.table import Chunk
+from calibrant_models.schema import Schema
+
+REVIEW_WEIGHT = "review_weight"
+
+
+@dataclass(frozen=True)
+class Labelled:
+    reports: Reports
+    labels: Ints  # rows × variables, coded as in `outcomes`
+    weights: Floats  # 0 for a row that stands for no others, and so may train but never calibrate or test
+    weighted: bool
+    chunk: Chunk  # the cells as read, for the further columns that were asked for
+    notes: tuple[str, ...]
+
+    def each_id_once(self, placeholders: Bools) -> "Labelled":
+        """A report's current row takes its latest label of each variable. Its other rows get weight 0."""
+        rows, versions = np.arange(len(self.labels)), self.reports.versions
+        current = current_rows(self.reports.unique_ids, versions, placeholders)
+        if not (repeats := int((current != rows).sum())):
+            return self
+        labels, weights = self.labels.copy(), np.zeros(len(rows))
+        for row in np.argsort(np.nan_to_num(versions, nan=-np.inf), kind="stable"):
+            labels[current[row]] = np.where(self.labels[row] == UNKNOWN, labels[current[row]], self.labels[row])
+            weights[current[row]] = self.weights[row] or weights[current[row]]
+        note = f"{repeats:,} rows repeat an id. Each report counts once, as its latest version."
+        return replace(self, labels=labels, weights=weights, notes=(*self.notes, note))
+
+
+def label_columns(source: ReportTable, schema: Schema) -> dict[str, str]:
+    """The table's column for each variable that has one."""
+    found = {name: source.table.find(schema.label_column(name)) or source.table.find(name) for name in schema.variables}
+    return {name: column for name, column in found.items() if column}
+
+
+def read_labelled(
+    source: ReportTable, schema: Schema, further: Sequence[str] = (), *, need_labels: bool = True
+) -> Labelled:
+    table, columns = source.table, label_columns(source, schema)
+    if need_labels and not columns:
+        table.require(schema.label_column(next(iter(schema.variables))), "Add the labels of at least one variable.")
+    review = table.find(REVIEW_WEIGHT)
+    chunk = table.whole([*source.columns, *columns.values(), *further, *filter(None, [review])])
+    reports, notes = source.reports(chunk), list(source.notes)
+    labels = np.full((len(chunk.numbers), len(schema.variables)), UNKNOWN, np.int64)
+    for at, (name, variable) in enumerate(schema.variables.items()):
+        if name in columns:
+            labels[:, at] = chunk.parse(columns[name], LabelParser(name, variable))
+    weights = np.ones(len(labels))
+    weight_column = table.find(schema.columns.weight) if schema.columns.weight in source.kept else None
+    if weight_column:
+        weights = np.array(reports.fields[schema.columns.weight].to_numpy(), np.float64)
+        if (blank := np.isnan(weights) & (labels != UNKNOWN).any(axis=1)).any():
+            raise chunk.error(int(blank.argmax()), weight_column, "is no weight. Give each labelled row one")
+        weights = np.nan_to_num(weights)
+    if review:
+        chosen = np.array([weight == 0 for weight in chunk.parse_written(review, parse_weight)])
+        weights[chosen] = 0
+        notes.append(f"{chosen.sum():,} rows were chosen by review, not at random, so no figure rests on them.")
+    if need_labels and not weights[(labels != UNKNOWN).any(axis=1)].any():
+        raise UserError(f"{table.source.path} has no labelled row with a weight above 0. Label some random rows.")
+    return Labelled(reports, labels, weights, weight_column is not None, chunk, tuple(notes))

@@ -1,1 +1,0 @@
-"""One reader and one writer for every table format."""

@@ -1,0 +1,1 @@
+"""Made-up examples of negation, and of texts that say nothing."""

@@ -1,0 +1,57 @@
+"""A notebook can do what the commands do, on whatever frame it holds."""
+
+import duckdb
+import numpy as np
+import polars
+import pytest
+
+import calibrant
+from calibrant.demo.synthetic import SCHEMA, synthetic_reports
+from tests.support import tiny
+
+FRAMES = {
+    "Arrow": lambda table: table,
+    "a stream of batches": lambda table: table.to_reader(100),
+    "pandas": lambda table: table.to_pandas().set_index("id").assign(odd=[object()] * len(table)),
+    "Polars": lambda table: polars.from_arrow(table).with_columns(polars.col("collision").cast(polars.Categorical)),
+    "DuckDB": duckdb.from_arrow,
+    "records": lambda table: table.to_pylist(),
+}
+LABELLED, LATER = synthetic_reports(300, 1), synthetic_reports(600, 2, winter=True)
+
+
+@pytest.fixture(scope="module")
+def from_files(encoder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    labelled, later = tiny.save(LABELLED, folder / "a.csv"), tiny.save(LATER, folder / "b.xlsx")
+    trained = calibrant.train(SCHEMA.model_dump(), labelled, folder / "bundle", frozen=True, encoder=str(encoder))
+    return (
+        trained,
+        calibrant.evaluate(folder / "bundle", later),
+        calibrant.recalibrate(folder / "bundle", later, folder / "new"),
+    )
+
+
+@pytest.mark.parametrize("kind", FRAMES)
+def test_each_kind_of_frame_gives_what_a_file_gives(kind, from_files, encoder, tmp_path):
+    frame, bundle = FRAMES[kind], tmp_path / "bundle"
+    trained = calibrant.train(SCHEMA.model_dump(), frame(LABELLED), bundle, frozen=True, encoder=str(encoder))
+    assert trained.bundle == from_files[0].bundle and (bundle / "report.html").exists()
+    assert calibrant.evaluate(bundle, frame(LATER)).json() == from_files[1].json()
+    update = calibrant.recalibrate(bundle, frame(LATER), tmp_path / "new")
+    assert update.comparisons["icy_road"].adopted and update.bundle.id == from_files[2].bundle.id
+    scored = calibrant.load(tmp_path / "new").score(frame(LATER))
+    assert scored.select(["id", "time", "site"]).to_pylist() == LATER.select(["id", "time", "site"]).to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("schema", "table", "named"),
+    [
+        ({"variables": {"a": {"kind": "binry"}}}, LABELLED, "variables.a.kind"),
+        (SCHEMA.model_dump(), np.zeros(3), "ndarray is not a table"),
+        (SCHEMA.model_dump(), LABELLED.to_pandas().assign(rollover="perhaps"), "the table, row 1, column 'rollover'"),
+    ],
+)
+def test_a_mistake_is_named(schema, table, named, encoder, tmp_path):
+    with pytest.raises(calibrant.UserError, match=named):
+        calibrant.train(schema, table, tmp_path / "bundle", frozen=True, encoder=str(encoder))
