@@ -14,7 +14,7 @@ from calibrant_models.encoders.bert.weights import WORDS
 from calibrant_models.encoders.runtimes import choice
 from calibrant_models.network import Network
 from calibrant_models.probes import ROWS_TO_TRY, TEXTS, settle_precision, with_bf16
-from calibrant_stream import serving
+from calibrant_stream.scorer import serving
 
 REPORTS = synthetic_reports(2 * ROWS_TO_TRY, 4)["text"].to_pylist()
 

@@ -32,7 +32,7 @@ class OpenTransaction(NamedTuple):
         else:
             where += f", from offset {self.offset}"
         if not self.ours:
-            return f"Another producer's transaction, slow or hanging, has been open for over {HANGING_AFTER_S} s on {where}."
+            return f"Another producer's transaction has been open for over {HANGING_AFTER_S} s on {where}."
         return f"A hanging transaction has been open for over {HANGING_AFTER_S} s on {where}. {REPAIR}"
 
 
