@@ -13,9 +13,8 @@ from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.reports.feedback import feedback_codes
 from calibrant_models.schema import DEFAULT_ENCODER, Schema
 from calibrant_models.training.calibrate import calibrate_variable
-from calibrant_models.training.frozen import fit_frozen
 from calibrant_models.training.learn import LEAST_CHANCE, TEST_FOLDS, Answers, update_head
-from calibrant_models.training.objectives import log_loss, rlcd
+from calibrant_models.training.linear import fit_frozen, log_loss, rlcd
 from calibrant_models.training.parts import group_folds
 from tests.support.plain_reward import plain_reward
 

@@ -24,7 +24,7 @@ from calibrant_models.reports.parser import Reports
 from calibrant_models.schema import DEFAULT_ENCODER, Schema
 from calibrant_models.scoring import Model
 from calibrant_models.training.calibrate import calibrate
-from calibrant_models.training.frozen import fit_frozen
+from calibrant_models.training.linear import fit_frozen
 from tests.support.tiny import save
 
 

@@ -10,11 +10,11 @@ from sklearn.metrics import average_precision_score
 
 from benchmarks.ciss import BINARY, SCHEMA, embeddings, labelled
 from benchmarks.output import show
-from calibrant.analysis.review.criteria import choose, criteria_from_scores
+from calibrant.analysis.review.choice import choose, criteria_from_scores
 from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.schema import DEFAULT_ENCODER
 from calibrant_models.training.calibrate import calibrate
-from calibrant_models.training.frozen import fit_frozen
+from calibrant_models.training.linear import fit_frozen
 from calibrant_models.training.parts import Part, Parts
 
 STEP, ROUNDS, RANDOM_SIZES = 300, 3, (600, 900, 1200, 1500, 2000, 2500, 3000)

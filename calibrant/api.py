@@ -23,9 +23,8 @@ from calibrant_models.schema import Schema, read_schema
 from calibrant_models.scoring import load_model
 from calibrant_models.settings import check_settings
 from calibrant_models.training import train as training
-from calibrant_models.training.recalibrate import recalibrate_from_table
 from calibrant_models.training.targets import Loss
-from calibrant_models.training.update import Update
+from calibrant_models.training.update import Update, recalibrate_from_table
 
 Location = str | Path
 

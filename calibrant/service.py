@@ -11,8 +11,7 @@ from pathlib import Path
 
 from calibrant_stream.config import Config, Role, read_config
 from calibrant_stream.local.broker import local_broker
-from calibrant_stream.runtime.logs import log_as_json
-from calibrant_stream.runtime.processes import supervised
+from calibrant_stream.runtime.processes import log_as_json, supervised
 from calibrant_stream.runtime.tether import when_released
 
 log = logging.getLogger(__name__)

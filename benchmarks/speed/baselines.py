@@ -7,9 +7,9 @@ import numpy as np
 import transformers
 from tokenizers import Tokenizer
 
-from calibrant_models.encoders.bert.batching import by_length, pad
 from calibrant_models.encoders.bert.graph import build_graph
 from calibrant_models.encoders.bert.in_torch import torch_bert
+from calibrant_models.encoders.bert.weights import by_length, pad
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 transformers.logging.set_verbosity_error()

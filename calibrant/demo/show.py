@@ -24,9 +24,9 @@ from calibrant_models.reports.narrative import join_text
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import Schema
-from calibrant_stream.codecs.tables import Keyed, label_records, narrative_records
 from calibrant_stream.config import Config, read_config
 from calibrant_stream.local.broker import local_broker
+from calibrant_stream.publish import Keyed, label_records, narrative_records
 from calibrant_stream.runtime.processes import supervised
 
 VARIABLES_SAMPLED = 5

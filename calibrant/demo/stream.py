@@ -13,14 +13,13 @@ import pyarrow.parquet as pq
 from calibrant.reports import terminal
 from calibrant_models.drift.store import Store
 from calibrant_models.errors import UserError
-from calibrant_stream.codecs.tables import Keyed
 from calibrant_stream.config import Config
 from calibrant_stream.kafka.clients import new_consumer, running
 from calibrant_stream.kafka.cluster import Cluster
 from calibrant_stream.kafka.topics import NEEDS, prepare_topics
-from calibrant_stream.publish import publish
+from calibrant_stream.publish import Keyed, publish
+from calibrant_stream.runtime.lifecycle import until_first
 from calibrant_stream.runtime.processes import Roles
-from calibrant_stream.runtime.tasks import until_first
 
 SAMPLES = 3
 LABELS_A_STEP = 250

@@ -8,8 +8,7 @@ from itertools import islice
 from typing import Any
 
 from calibrant.tables.grid import HEADER_WITHIN, Grid, find_header
-from calibrant.tables.lines import MOST_CHARACTERS, format_suffix, text_lines
-from calibrant.tables.spreadsheet import unescape
+from calibrant.tables.lines import MOST_CHARACTERS, format_suffix, text_lines, unescape
 from calibrant_models.errors import UserError
 from calibrant_models.reports.narrative import numbered_series
 from calibrant_models.reports.source import Row, TableSource

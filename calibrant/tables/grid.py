@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
-from calibrant.tables.spreadsheet import unescape
+from calibrant.tables.lines import unescape
 from calibrant_models.errors import UserError
 from calibrant_models.reports.cells import decimal_marks
 from calibrant_models.reports.source import Row, Rows

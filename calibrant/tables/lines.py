@@ -15,6 +15,8 @@ from calibrant_models.reports.source import TableSource
 
 MOST_CHARACTERS = 10_000_000  # in a cell of a CSV file, or a line of JSON
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
+NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 def format_suffix(path: Path) -> str:
@@ -53,3 +55,12 @@ def _undecodable(error: UnicodeError) -> str:
         return str(error)
     before = re.split(rb"[^ -~]", error.object[max(error.start - 30, 0) : error.start])[-1].decode()
     return f"byte 0x{error.object[error.start]:02x}" + (f" after {before!r}" if before else "")
+
+
+def escape(text: str) -> str:
+    """Text that a spreadsheet would run as a formula goes behind an apostrophe, which `unescape` takes off."""
+    return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text[:1] == "'" and FORMULA.match(text) else text

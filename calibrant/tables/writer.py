@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from calibrant.tables.spreadsheet import escape
+from calibrant.tables.lines import escape
 from calibrant_models.errors import UserError
 from calibrant_models.files import atomic_file
 from calibrant_stream.codecs.arrow import json_rows, write_parquet

@@ -12,14 +12,12 @@ import orjson
 from safetensors.numpy import load, save
 
 from calibrant_kernels.arrays import Floats
-from calibrant_models.calibration.fitted import Calibration
+from calibrant_models.calibration.maps import Calibration
 from calibrant_models.card import Card, Reference
 from calibrant_models.encoders.bert.weights import Architecture, Bert
 from calibrant_models.encoders.encoder import Encoder
-from calibrant_models.encoders.extent import Extent
-from calibrant_models.encoders.head import Head
-from calibrant_models.encoders.text.familiarity import Vocabulary
-from calibrant_models.encoders.text.language import has_other_script
+from calibrant_models.encoders.head import Extent, Head
+from calibrant_models.encoders.text.familiarity import Vocabulary, has_other_script
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
 from calibrant_models.files import atomic_folder

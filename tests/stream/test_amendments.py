@@ -12,8 +12,8 @@ from calibrant.tables.source import FileSource
 from calibrant_models.drift.windows import window
 from calibrant_models.schema import Columns, Schema, Variable
 from calibrant_stream.codecs.narratives import NarrativeReader
-from calibrant_stream.codecs.tables import narrative_records
 from calibrant_stream.config import Scorer
+from calibrant_stream.publish import narrative_records
 from tests.support import tiny
 
 OPENING = "V1 was heading north on the interstate. "

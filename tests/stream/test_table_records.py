@@ -10,7 +10,7 @@ from calibrant_models.drift.labels import LabelReader
 from calibrant_models.errors import UserError
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.schema import Schema, Variable
-from calibrant_stream.codecs.tables import label_records, narrative_records
+from calibrant_stream.publish import label_records, narrative_records
 from tests.support.tiny import save
 
 CODED = Schema(

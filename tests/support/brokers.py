@@ -15,8 +15,7 @@ from confluent_kafka.admin import AdminClient
 
 from calibrant_stream.config import Kafka
 from calibrant_stream.kafka.cluster import Cluster
-from calibrant_stream.local.broker import Broker, free_port
-from calibrant_stream.local.jars import java_command
+from calibrant_stream.local.broker import Broker, free_port, java_command
 from tests.support.rig import wait_for
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibrant_models.training.objectives import answer_probability
+from calibrant_models.training.linear import answer_probability
 
 
 def plain_reward(z, codes):

@@ -11,13 +11,13 @@ import joblib
 import numpy as np
 import pyarrow as pa
 
+from calibrant.analysis.aggregation.columns import Quantity
 from calibrant.analysis.aggregation.estimates import ASSUMED_CALIBRATION_ROWS, from_scores, with_labels
-from calibrant.analysis.aggregation.quantities import Quantity
 from calibrant.analysis.aggregation.residuals import label_residuals
 from calibrant.analysis.aggregation.sources import Scored, open_scored
 from calibrant.analysis.aggregation.sums import Part, keep_latest, sum_groups
 from calibrant_kernels.arrays import Floats
-from calibrant_models.calibration.groups import ASSUMED_SPREAD
+from calibrant_models.calibration.intervals import ASSUMED_SPREAD
 from calibrant_models.card import Card
 from calibrant_models.errors import UserError
 from calibrant_models.reports.source import TableSource

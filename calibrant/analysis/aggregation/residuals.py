@@ -11,7 +11,7 @@ from calibrant.analysis.aggregation.sums import Key, fetch_rows
 from calibrant_kernels.arrays import Floats
 from calibrant_models.errors import UserError
 from calibrant_models.reports.labelled import read_labelled
-from calibrant_models.reports.parser import VERSION, Kept
+from calibrant_models.reports.parser import version_of
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import Schema, Variable
@@ -22,8 +22,7 @@ def label_residuals(
 ) -> dict[tuple[Key, int], Floats]:
     """For each group and quantity, rows of (y − p, weight)."""
     schema = _label_schema(scored)
-    versioned: Kept = {VERSION: "version"} if schema.columns.version else {}
-    table = ReportTable(source, schema.columns, versioned, need_text=False, need_time=False)
+    table = ReportTable(source, schema.columns, version_of(schema.columns), need_text=False, need_time=False)
     table.require_ids()
     if scored.numbered_tables > 1:
         raise UserError(f"{source.path} cannot be joined to files whose ids are row numbers. Aggregate each apart.")

@@ -14,8 +14,7 @@ from pathlib import Path
 import duckdb
 import pyarrow.parquet as pq
 
-from calibrant.analysis.aggregation.conversion import to_parquet
-from calibrant.analysis.aggregation.quantities import Quantity, find_quantities
+from calibrant.analysis.aggregation.columns import Quantity, find_quantities, to_parquet
 from calibrant.tables.parquet import parquet_files, parquet_schema
 from calibrant.tables.source import FileSource
 from calibrant_models.card import (

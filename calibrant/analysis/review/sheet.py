@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from calibrant.analysis.review.criteria import choose, criteria_from_descriptions, criteria_from_scores
-from calibrant.analysis.review.pool import read_pool
+from calibrant.analysis.review.choice import choose, criteria_from_descriptions, criteria_from_scores, read_pool
 from calibrant_models.bundle import Bundle
 from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.encoders.encoder import Backend, embed
@@ -19,7 +18,7 @@ from calibrant_models.network import Encoded, Network
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.cells import parse_text
 from calibrant_models.reports.labelled import REVIEW_WEIGHT
-from calibrant_models.reports.parser import VERSION
+from calibrant_models.reports.parser import version_of
 from calibrant_models.reports.reports import REVIEW_ROW, ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.times import parse_time
@@ -50,7 +49,7 @@ def review_sheet(
         reader = TextReader(weights.tokenizer_json, settings)
         encoder = open_backend(backend, weights)
         encode = partial(_encode_without_head, schema, reader, encoder)
-    table = ReportTable(source, schema.columns, {VERSION: "version"} if schema.columns.version else {})
+    table = ReportTable(source, schema.columns, version_of(schema.columns))
     seen = {
         reader.normalise(text)
         for labelled in request.labelled

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from calibrant_kernels.arrays import Floats
 from calibrant_models.calibration.checks import check_labels, check_probabilities, check_scores, check_weights
-from calibrant_models.calibration.fitted import Calibration
+from calibrant_models.calibration.maps import Calibration
 from calibrant_models.calibration.selection import fit_calibration
 from calibrant_models.errors import UserError
 from calibrant_models.files import write_atomically

@@ -1,15 +1,17 @@
 """One function a method. Each takes logits, label codes and weights that sum to the effective rows."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
 from scipy import integrate, optimize
 from scipy.special import expit
+from threadpoolctl import ThreadpoolController
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_kernels.likelihood import partial_log_loss
 from calibrant_kernels.maps import FLOOR, class_log_odds, lookup
-from calibrant_models.calibration.blas import one_blas_thread
 from calibrant_models.calibration.maps import AffineMap, IsotonicMap, Map
 from calibrant_models.outcomes import all_logits, possible_classes
 
@@ -19,6 +21,7 @@ SHIFT_PRIOR_SD = 1.0
 RANK_SHARE = 1e-4  # of an isotonic value comes from the knot's rank, so that no stretch is flat
 RAMP = 0.3  # an isotonic step is spread this far to each side, in logits as Platt would scale them
 TIGHT = {"ftol": 1e-14, "gtol": 1e-9, "maxiter": 500}
+_controller = cache(ThreadpoolController)
 
 
 def fit_identity(z: Floats, codes: Ints, w: Floats) -> AffineMap:
@@ -139,3 +142,8 @@ FITTERS: dict[str, Callable[[Floats, Ints, Floats], Map]] = {
     "isotonic": fit_isotonic,
 }
 """From the simplest to the most flexible."""
+
+
+def one_blas_thread() -> Any:
+    """For small fits. More threads only wait for each other, and on a busy machine for very long."""
+    return _controller().limit(limits=1, user_api="blas")

@@ -1,9 +1,9 @@
 """How far the truth may be from a calibrated probability, given the rows that it was calibrated on."""
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit, logit, softmax
 
-from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_kernels.maps import FLOOR
 from calibrant_models.calibration.reliability import effective_rows, wilson
 from calibrant_models.outcomes import both_sides, possible_classes
@@ -11,6 +11,9 @@ from calibrant_models.stored import FloatArray, Stored
 
 NEIGHBOURS = 1.4  # times n^(2/3) rows around each knot, so both noise and smoothing shrink as labels grow
 EVEN_KNOTS = 41
+ASSUMED_SPREAD = 0.4**2  # where none was measured; about that of crash reports by site and year
+SPREADS = np.r_[0, np.geomspace(0.02, 2, 60)] ** 2
+PRIOR_SD = 0.5  # of a half-normal prior on the shifts' standard deviation
 
 
 class Interval(Stored):
@@ -61,3 +64,21 @@ def shared_error(p: Floats, codes: Ints, w: Floats) -> Floats:
     # A unit prior keeps the error finite where a class was never seen.
     inverse = np.linalg.inv(bread + np.eye(2))
     return np.asarray(inverse @ (meat + np.eye(2)) @ inverse)
+
+
+def group_spread(p: Floats, hits: Floats, known: Bools, w: Floats, groups: Ints) -> Floats:
+    """How far groups, such as sites, differ beyond their scores: the variance of their own shifts in log odds.
+
+    It is the posterior mean, for each column of held-out probabilities.
+    """
+    variance, weight = p * (1 - p), w[:, None] * known
+    residual, sensitivity, noise = (
+        np.array([np.bincount(groups, column) for column in terms.T])
+        for terms in (weight * (hits - p), weight * variance, weight**2 * variance)
+    )
+    # A group that expects under one event is far from normal, and a single event there would count for too much.
+    noise += np.mean(w**2) / 4
+    total = noise + SPREADS[:, None, None] * sensitivity**2
+    likelihood = -(np.log(total) + residual**2 / total).sum(axis=2) / 2
+    prior = np.log(np.gradient(np.sqrt(SPREADS))) - SPREADS / PRIOR_SD**2 / 2
+    return np.asarray(SPREADS @ softmax(likelihood + prior[:, None], axis=0))

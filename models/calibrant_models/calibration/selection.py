@@ -7,10 +7,9 @@ import numpy as np
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_kernels.cord import cord, fit_eta
 from calibrant_models.calibration.certainty import fit_limits
-from calibrant_models.calibration.fitted import CORD_MARGIN, Calibration
 from calibrant_models.calibration.fitters import FITTERS
 from calibrant_models.calibration.intervals import fit_interval, shared_error
-from calibrant_models.calibration.maps import AffineMap, Map, uncalibrated
+from calibrant_models.calibration.maps import CORD_MARGIN, AffineMap, Calibration, Map, uncalibrated
 from calibrant_models.calibration.reliability import effective_rows
 from calibrant_models.errors import UserError
 from calibrant_models.outcomes import BINARY_CLASSES, UNKNOWN, both_sides, label_losses

@@ -12,8 +12,7 @@ from calibrant_models.evaluation.samples import Sample
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.feedback import feedback_codes
-from calibrant_models.training.recalibrate import recalibrate
-from calibrant_models.training.update import Update
+from calibrant_models.training.update import Update, recalibrate
 
 STATE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 MOST_LABELS = 50_000  # the latest, of each variable

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
-from calibrant_models.calibration.fitted import Calibration
+from calibrant_models.calibration.maps import Calibration
 from calibrant_models.outcomes import label_losses
 from calibrant_models.reports.status import STATUS_NAMES, Status
 from calibrant_models.schema import Schema

@@ -10,8 +10,7 @@ from calibrant_kernels.arrays import Floats, Ints
 from calibrant_kernels.cord import cord
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration import metrics
-from calibrant_models.calibration.fitted import CORD_MARGIN
-from calibrant_models.calibration.maps import uncalibrated
+from calibrant_models.calibration.maps import CORD_MARGIN, uncalibrated
 from calibrant_models.calibration.reliability import reliability, top_label
 from calibrant_models.evaluation.decisions import Costs, Cuts, Goals, costs, cuts
 from calibrant_models.evaluation.diagnostics import cord_note, doubtful_labels

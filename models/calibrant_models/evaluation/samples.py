@@ -1,5 +1,7 @@
 """Labelled reports beside a bundle's logits: each report once, and none that the bundle was fitted on."""
 
+import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,10 +10,11 @@ import numpy as np
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import text_notes
-from calibrant_models.evaluation.fingerprints import fingerprints
 from calibrant_models.progress import Progress
 from calibrant_models.reports.labelled import Labelled
 from calibrant_models.scoring import Model
+
+NOT_A_WORD = re.compile(r"[\W_]+")
 
 
 @dataclass(frozen=True)
@@ -49,3 +52,9 @@ def unseen_sample(
     if not weights[(data.labels >= 0).any(axis=1)].any():
         raise UserError(f"{place} has no labelled report that is new to the bundle and gets a score. {' '.join(notes)}")
     return Sample(data.reports.ids, encoded.logits, data.labels, weights), [*data.notes, *notes]
+
+
+def fingerprints(texts: Sequence[str]) -> Ints:
+    """64 bits of each normalised text. Case, spacing and punctuation do not count, as exports change them."""
+    words = (NOT_A_WORD.sub("", text.casefold()).encode() for text in texts)
+    return np.frombuffer(b"".join(hashlib.blake2b(each, digest_size=8).digest() for each in words), "<i8")

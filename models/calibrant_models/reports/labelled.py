@@ -1,4 +1,4 @@
-"""Reports with their labels and sampling weights."""
+"""Reports with their labels and sampling weights, and which of the rows that share an id counts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,6 @@ import numpy as np
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.errors import UserError
 from calibrant_models.outcomes import UNKNOWN
-from calibrant_models.reports.amendments import current_rows
 from calibrant_models.reports.cells import LabelParser, parse_weight
 from calibrant_models.reports.parser import Reports
 from calibrant_models.reports.reports import ReportTable
@@ -74,3 +73,13 @@ def read_labelled(
     if need_labels and not weights[(labels != UNKNOWN).any(axis=1)].any():
         raise UserError(f"{table.source.path} has no labelled row with a weight above 0. Label some random rows.")
     return Labelled(reports, labels, weights, weight_column is not None, chunk, tuple(notes))
+
+
+def current_rows(ids: Sequence[object], versions: Floats, placeholders: Bools) -> Ints:
+    """For each row, the one that stands for its id: the last of the highest version that is not just a placeholder.
+
+    `aggregate` and the monitor apply the same order in their own stores.
+    """
+    order = np.lexsort((np.nan_to_num(versions, nan=-np.inf), ~placeholders)).tolist()
+    last = {ids[row]: row for row in order}
+    return np.array([last[id_] for id_ in ids], np.int64)

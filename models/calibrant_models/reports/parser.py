@@ -97,6 +97,10 @@ def input_names(columns: Columns, kept: Kept) -> dict[str, str]:
     return ({"time": columns.time} if columns.time else {}) | names
 
 
+def version_of(columns: Columns) -> Kept:
+    return {VERSION: "version"} if columns.version else {}
+
+
 def weight_and_version(kept: Kept) -> Kept:
     """Those of the kept columns that bear on which rows count, and for how much."""
     return {name: kind for name, kind in kept.items() if kind in ("weight", "version")}

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.calibration.fitted import Calibration
-from calibrant_models.calibration.groups import group_spread
+from calibrant_models.calibration.intervals import group_spread
+from calibrant_models.calibration.maps import Calibration
 from calibrant_models.calibration.selection import fit_calibration
 from calibrant_models.errors import UserError
 from calibrant_models.outcomes import UNKNOWN

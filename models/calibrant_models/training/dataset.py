@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from calibrant_kernels.arrays import Ints
 from calibrant_models.card import output_columns
-from calibrant_models.encoders.text.language import other_language_share
+from calibrant_models.encoders.text.familiarity import other_language_share
 from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader, Tokens, foreign_share
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import conflict_notes, text_notes

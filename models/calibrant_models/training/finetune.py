@@ -11,9 +11,8 @@ import torch
 from torch.nn import functional
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.encoders.bert.batching import pad, rounded_up
 from calibrant_models.encoders.bert.in_torch import pooled, torch_bert
-from calibrant_models.encoders.bert.weights import Bert
+from calibrant_models.encoders.bert.weights import Bert, pad, rounded_up
 from calibrant_models.encoders.head import Head
 from calibrant_models.encoders.runtimes.openvino_backend import has_bf16
 from calibrant_models.progress import Progress

@@ -6,16 +6,16 @@ from typing import Literal
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
-from calibrant_models.calibration.fitted import Calibration
+from calibrant_models.calibration.maps import Calibration
 from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.encoders.head import Head
 from calibrant_models.errors import UserError
-from calibrant_models.evaluation.fingerprints import fingerprints
+from calibrant_models.evaluation.samples import fingerprints
 from calibrant_models.outcomes import label_losses
 from calibrant_models.probes import ROWS_TO_TRY, settle_precision
 from calibrant_models.progress import Progress, silent
-from calibrant_models.reports.amendments import current_rows
 from calibrant_models.reports.feedback import feedback_codes, feedback_columns, read_feedback
+from calibrant_models.reports.labelled import current_rows
 from calibrant_models.reports.parser import Reports, weight_and_version
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
@@ -23,8 +23,7 @@ from calibrant_models.reports.table import Chunk
 from calibrant_models.schema import Variable
 from calibrant_models.scoring import Model
 from calibrant_models.training.calibrate import calibrate_variable
-from calibrant_models.training.linear import Features, Problem, fit_linear
-from calibrant_models.training.objectives import Objective, log_loss, rlcd
+from calibrant_models.training.linear import Features, Objective, Problem, fit_linear, log_loss, rlcd
 from calibrant_models.training.parts import duplicate_groups, group_folds
 from calibrant_models.training.update import Update, compare, conclude
 

@@ -1,18 +1,31 @@
-"""One variable's head on fixed embeddings, with its penalty chosen on held-out rows."""
+"""Heads on fixed embeddings: their losses, their fit with a penalty chosen on held-out rows, and `--frozen`.
 
+A loss takes logits and label codes, and gives each row's loss and its gradient. None of this needs torch.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
+from scipy.special import softmax
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
-from calibrant_models.calibration.blas import one_blas_thread
+from calibrant_kernels.likelihood import partial_log_loss
+from calibrant_models.calibration.fitters import one_blas_thread
+from calibrant_models.calibration.selection import FOLDS
 from calibrant_models.encoders.head import Head
-from calibrant_models.training.objectives import Objective, log_loss
+from calibrant_models.outcomes import all_logits, indicators, named_classes, possible_classes
+from calibrant_models.progress import Progress, silent
+from calibrant_models.schema import Schema
+from calibrant_models.training.parts import Part, Parts, group_folds
+from calibrant_models.training.targets import Loss, Targets
 
 PENALTIES = 10.0 ** np.arange(4, -1.1, -0.5)
 BIAS_PENALTY = 0.05  # just enough to keep an unseen class finite
 CURVATURE = 0.02  # a typical p(1 − p), for preconditioning
+Objective = Callable[[Floats, Ints], tuple[Floats, Floats]]
+CROSS_FIT_BELOW = 2000  # calibration rows
 
 
 @dataclass(frozen=True)
@@ -86,3 +99,71 @@ def _solve(problem: Problem, offset: Floats, rows: Bools, penalty: float, start:
     options = {"maxiter": 200, "ftol": 1e-6}
     solution = optimize.minimize(objective, (start / step).ravel(), jac=True, method="L-BFGS-B", options=options)
     return np.asarray(solution.x.reshape(start.shape) * step)
+
+
+def log_loss(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """On feedback this is the partial-label likelihood: −log p_a if right, −log(1 − p_a) if wrong."""
+    losses, gradient = partial_log_loss(all_logits(z), possible_classes(codes, max(z.shape[1], 2)))
+    return losses, gradient[:, -z.shape[1] :]
+
+
+def brier_loss(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    p = softmax(all_logits(z), axis=1)
+    error = p - possible_classes(codes, p.shape[1])
+    gradient = 2 * p * (error - (error * p).sum(axis=1, keepdims=True))
+    return (error**2).sum(axis=1), gradient[:, -z.shape[1] :]
+
+
+def rlcd(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """The policy gradient with reward c − p_a. Weight each row by 1/μ_a, the chance that a was shown.
+
+    (p_a/μ_a)·(c − p_a)·∇log p_a is minus the gradient of (c − p_a)²/2μ_a, so that is the loss.
+    """
+    chance, gradient = answer_probability(z, codes)
+    reward = (codes >= 0) - chance
+    return reward**2 / 2, -reward[:, None] * gradient
+
+
+def answer_probability(z: Floats, codes: Ints) -> tuple[Floats, Floats]:
+    """p_a, the probability of the answer that was judged, and its gradient."""
+    p = softmax(all_logits(z), axis=1)
+    answered = indicators(named_classes(codes), p.shape[1])
+    chance = p[answered]
+    return chance, (chance[:, None] * (answered - p))[:, -z.shape[1] :]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A head, and logits that are honest for the test rows and for `calibration_rows`."""
+
+    head: Head
+    logits: Floats
+    calibration_rows: Ints
+
+
+def fit_frozen(
+    schema: Schema, embeddings: Floats, labels: Ints, parts: Parts, loss: Loss = "log", progress: Progress = silent
+) -> Fitted:
+    """A small table is cross-fitted: every row outside the test part both trains and calibrates."""
+    cross_fit = parts.random and len(parts.rows(Part.CALIBRATION)) < CROSS_FIT_BELOW
+    rows = parts.rows(Part.TRAIN, Part.VALIDATION, *[Part.CALIBRATION] * cross_fit)
+    if cross_fit:
+        fold = group_folds(parts.groups[rows], FOLDS, 0)
+        held_out = [fold == each for each in range(FOLDS)]
+    else:
+        held_out = [parts.of_row[rows] == Part.VALIDATION]
+    features, bias = Features.of(embeddings[rows]), Targets.of(schema, labels[rows]).prevalence_bias(schema)
+    heads, out_of_fold = [], []
+    for span, codes in zip(schema.spans.values(), labels[rows].T, strict=True):
+        prior, known = Head(np.zeros((embeddings.shape[1], len(bias[span]))), bias[span]), codes >= 0
+        problem = Problem(features, prior, codes, np.ones(len(rows)), log_loss if loss == "log" else brier_loss)
+        folds = [(known & ~held, held) for held in held_out]
+        head, logits = fit_linear(problem, np.tile(bias[span], (len(rows), 1)), folds, known)
+        heads.append(head)
+        out_of_fold.append(logits)
+        progress("Fitting heads", len(heads), len(schema.variables))
+    head = Head(np.hstack([each.weight for each in heads]), np.concatenate([each.bias for each in heads]))
+    logits = head.logits(embeddings)
+    if cross_fit:
+        logits[rows] = np.hstack(out_of_fold)
+    return Fitted(head, logits, rows if cross_fit else parts.rows(Part.CALIBRATION))

@@ -11,15 +11,13 @@ from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle, HeldOut, TrainingTexts
 from calibrant_models.encoders.bert.weights import Bert, load_pretrained
 from calibrant_models.encoders.encoder import embed
-from calibrant_models.encoders.extent import Extent
-from calibrant_models.encoders.head import Head
+from calibrant_models.encoders.head import Extent, Head
 from calibrant_models.encoders.runtimes.choice import open_backend
 from calibrant_models.encoders.text.familiarity import Vocabulary
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import require_extra
 from calibrant_models.evaluation.evaluate import Evaluation, EvaluationOptions, evaluate
-from calibrant_models.evaluation.fingerprints import fingerprints
-from calibrant_models.evaluation.samples import Sample
+from calibrant_models.evaluation.samples import Sample, fingerprints
 from calibrant_models.probes import make_probes, settle_precision
 from calibrant_models.progress import Progress, in_steps, silent
 from calibrant_models.reports.reports import ReportTable
@@ -29,7 +27,7 @@ from calibrant_models.schema import Schema
 from calibrant_models.training.augmentation.augmenter import Augmenter
 from calibrant_models.training.calibrate import calibrate, group_spreads
 from calibrant_models.training.dataset import Dataset, read_dataset
-from calibrant_models.training.frozen import Fitted, fit_frozen
+from calibrant_models.training.linear import Fitted, fit_frozen
 from calibrant_models.training.parts import Part
 from calibrant_models.training.targets import Examples, Loss, Targets
 

@@ -1,5 +1,6 @@
-"""A bundle's successor, and the held-out comparison that justifies it."""
+"""A bundle's successor, and the held-out comparison that justifies it. Recalibrating makes one on the same encoder."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -7,7 +8,21 @@ import numpy as np
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration.reliability import reliability, top_label
-from calibrant_models.outcomes import label_losses
+from calibrant_models.calibration.selection import FOLDS, clearly_worse
+from calibrant_models.errors import UserError
+from calibrant_models.evaluation.samples import Sample, fingerprints, unseen_sample
+from calibrant_models.outcomes import UNKNOWN, label_losses
+from calibrant_models.probes import with_bf16
+from calibrant_models.progress import Progress, silent
+from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.parser import weight_and_version
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
+from calibrant_models.scoring import Model
+from calibrant_models.training.calibrate import calibrate_variable
+from calibrant_models.training.parts import duplicate_groups, group_folds
+
+LEAST_LABELS = 50
 
 
 @dataclass(frozen=True)
@@ -46,3 +61,57 @@ def conclude(old: Bundle, new: Bundle, step: str, comparisons: dict[str, Compari
 def _ece(p: Floats, codes: Ints, w: Floats) -> float:
     """Of the top label; or, for feedback, of the answer that was judged."""
     return reliability(*top_label(p, codes, np.full(len(p), (codes < 0).any())), w).ece
+
+
+def recalibrate_from_table(model: Model, source: TableSource, progress: Progress = silent) -> Update:
+    bundle = model.bundle
+    table = ReportTable(source, bundle.schema.columns, weight_and_version(bundle.kept), need_time=False)
+    data = read_labelled(table, bundle.schema)
+    if (weight := bundle.schema.columns.weight) and not data.weighted:
+        raise UserError(
+            f"{source.path} has no column {weight!r}, and the bundle is calibrated with those sampling weights. "
+            "Add it, with 1 in each row if the rows are a random sample."
+        )
+    sample, notes = unseen_sample(model, data, source.path, progress, to_recalibrate=True)
+    texts = [model.network.reader.normalise(text) for text in data.reports.texts]
+    update = recalibrate(bundle, sample, duplicate_groups(sample.ids, texts), notes, progress)
+    used = fingerprints(texts)[(sample.weights > 0) & (sample.labels >= 0).any(axis=1) & update.better]
+    training = bundle.training.model_copy(update={"recalibrated_on": np.union1d(bundle.training.recalibrated_on, used)})
+    return replace(update, bundle=replace(update.bundle, training=training))
+
+
+def recalibrate(
+    bundle: Bundle,
+    sample: Sample,
+    groups: Ints,
+    notes: list[str],
+    progress: Progress = silent,
+    only: Collection[str] | None = None,
+) -> Update:
+    """Each row is judged by a map that was fitted without it, or any row of its group."""
+    calibrations, comparisons, scarce = dict(bundle.calibrations), {}, []
+    for done, (name, codes) in enumerate(zip(bundle.schema.variables, sample.labels.T, strict=True), 1):
+        if only is not None and name not in only:
+            continue
+        rows = np.flatnonzero((codes != UNKNOWN) & (sample.weights > 0))
+        if len(set(groups[rows])) < LEAST_LABELS:
+            scarce.append(f"{name} ({len(rows)})")
+            continue
+        z, y, w = sample.logits[rows, bundle.schema.spans[name]], codes[rows], sample.weights[rows]
+        old, fold = bundle.calibrations[name].apply(z), group_folds(groups[rows], FOLDS, 0)
+        new = np.empty_like(old)
+        for held in (fold == each for each in range(FOLDS)):
+            new[held] = calibrate_variable(bundle.schema.variables[name], z[~held], y[~held], w[~held]).apply(z[held])
+        better = clearly_worse(label_losses(old, y), label_losses(new, y), w, 1)
+        comparisons[name] = compare(old, new, y, w, better)
+        if better:
+            calibrations[name] = calibrate_variable(bundle.schema.variables[name], z, y, w)
+        progress("Calibrating", done, len(calibrations))
+    if not comparisons:
+        raise UserError(
+            " ".join([f"Recalibrating needs {LEAST_LABELS} labels of a variable; found {', '.join(scarce)}.", *notes])
+        )
+    if scarce:
+        notes = [*notes, f"Fewer than {LEAST_LABELS} labels, so unchanged: {', '.join(scarce)}."]
+    changed = with_bf16(replace(bundle, calibrations=calibrations), None)  # a steeper map magnifies its rounding
+    return conclude(bundle, changed, "recalibrated", comparisons, notes)

@@ -23,8 +23,7 @@ from calibrant_stream.kafka.membership import Cursor, Interrupted
 from calibrant_stream.kafka.patches import raise_group_errors
 from calibrant_stream.kafka.positions import Fetched, Position
 from calibrant_stream.kafka.topics import Topic
-from calibrant_stream.runtime.lifecycle import Context
-from calibrant_stream.runtime.tasks import until_first
+from calibrant_stream.runtime.lifecycle import Context, until_first
 
 FETCH_RECORDS = 4096
 MOST_QUEUED_BATCHES = 4

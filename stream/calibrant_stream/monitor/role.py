@@ -22,8 +22,7 @@ from calibrant_stream.monitor.intake import Intake, alert_on_gaps, stored_positi
 from calibrant_stream.monitor.outbox import deliver, to_topic, to_webhook
 from calibrant_stream.monitor.roles import RoleState, RoleWatch
 from calibrant_stream.monitor.state_file import FileChanged, StateFile
-from calibrant_stream.runtime.lifecycle import CHECK_EVERY_S, Context, Lifecycle
-from calibrant_stream.runtime.tasks import until_first
+from calibrant_stream.runtime.lifecycle import CHECK_EVERY_S, Context, Lifecycle, until_first
 
 log = logging.getLogger(__name__)
 UPKEEP_EVERY_S = 2

@@ -19,7 +19,6 @@ from calibrant_stream.kafka.cluster import Cluster
 from calibrant_stream.kafka.positions import Gap, Position
 from calibrant_stream.kafka.topics import NEEDS, Topics, explain_refusal, prepare_topics
 from calibrant_stream.runtime.endpoints import Endpoints
-from calibrant_stream.runtime.tasks import until_first
 
 log = logging.getLogger(__name__)
 CHECK_EVERY_S = 2
@@ -112,3 +111,25 @@ class Lifecycle:
             await asyncio.sleep(0.2)
         await asyncio.sleep(1)
         log.warning("Stopping before all work in hand was committed. It will be done again.")
+
+
+async def until_first(*jobs: Awaitable[None]) -> None:
+    """Run the jobs until one ends, cancel the rest, and raise what that one raised."""
+    await _until(asyncio.FIRST_COMPLETED, jobs)
+
+
+async def until_all(*jobs: Awaitable[None]) -> None:
+    """Run the jobs to their ends. If one fails, cancel the rest and raise what it raised."""
+    await _until(asyncio.FIRST_EXCEPTION, jobs)
+
+
+async def _until(condition: str, jobs: tuple[Awaitable[None], ...]) -> None:
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=condition)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

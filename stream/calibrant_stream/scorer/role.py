@@ -26,8 +26,7 @@ from calibrant_stream.kafka.membership import Membership
 from calibrant_stream.kafka.patches import commit_as_member
 from calibrant_stream.kafka.positions import Fetched, locate
 from calibrant_stream.kafka.topics import Topics, partitions_of, progress_topic
-from calibrant_stream.runtime.lifecycle import Context, Lifecycle
-from calibrant_stream.runtime.tasks import until_all, until_first
+from calibrant_stream.runtime.lifecycle import Context, Lifecycle, until_all, until_first
 from calibrant_stream.scorer.batches import Result, fetch_settings, gather, score_batch
 from calibrant_stream.scorer.checkpoints import (
     Checkpoint,

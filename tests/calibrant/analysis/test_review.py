@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from calibrant.analysis.drafting import draft
-from calibrant.analysis.review.criteria import Criterion, choose
+from calibrant.analysis.review.choice import Criterion, choose
 from calibrant.analysis.review.sheet import AUDIT, Request, review_sheet
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant.tables.source import FileSource

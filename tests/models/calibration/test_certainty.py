@@ -6,7 +6,7 @@ from sklearn.model_selection import cross_val_score
 
 from calibrant import Calibrator, metrics
 from calibrant_kernels.maps import DOUBT_TILT, limit_binary, limit_classes
-from calibrant_models.calibration.groups import group_spread
+from calibrant_models.calibration.intervals import group_spread
 from calibrant_models.evaluation.figures import measure, verdict
 from tests.support.certainty import most_errors, near_certain
 

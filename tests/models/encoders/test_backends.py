@@ -11,8 +11,7 @@ import torch
 import transformers
 
 from calibrant.demo.synthetic import synthetic_reports
-from calibrant_models.encoders.bert.batching import pad
-from calibrant_models.encoders.bert.weights import load_pretrained
+from calibrant_models.encoders.bert.weights import load_pretrained, pad
 from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.runtimes import choice
 from calibrant_models.encoders.runtimes.choice import CONCRETE, open_backend

@@ -10,9 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
-from calibrant_models.encoders.bert.batching import by_length
 from calibrant_models.encoders.bert.graph import build_graph
-from calibrant_models.encoders.bert.weights import load_pretrained
+from calibrant_models.encoders.bert.weights import by_length, load_pretrained
 from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.runtimes import tensorrt_engine
 from calibrant_models.encoders.runtimes.choice import open_backend

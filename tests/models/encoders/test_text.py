@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calibrant_models.encoders.bert.batching import by_length
+from calibrant_models.encoders.bert.weights import by_length
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.reports.status import Status
 from calibrant_models.schema import Text

@@ -4,7 +4,7 @@ from scipy.optimize import approx_fprime
 from scipy.special import softmax
 
 from calibrant_models.outcomes import ruled_out
-from calibrant_models.training.objectives import brier_loss, log_loss, rlcd
+from calibrant_models.training.linear import brier_loss, log_loss, rlcd
 from tests.support.plain_reward import plain_reward
 
 

@@ -4,9 +4,11 @@ A text is unfamiliar if most of its words were rare in training, or if they are 
 in the training reports. The first catches other languages, and the second other subjects.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer, models
@@ -20,6 +22,10 @@ MOST_RARE_SHARE = 0.5
 FROM_AT_LARGE = 0.1  # the share of a report's words that is expected to come from the language at large
 RARE_MARGIN, RATIO_MARGIN = 0.2, 0.6  # beyond the oddest hundredth of the training texts
 FOLDS = 5
+MOST_CHANCE_OF_ENGLISH = 0.002  # for a text to count as foreign; English in shorthand gets about 0.03
+LEAST_WORDS = 3
+LATIN, OTHER_SCRIPT = re.compile("[A-Za-z\u00c0-\u024f]"), re.compile(r"[^\W\d_\x00-\u024f]")
+TEXTS_TO_TRY, CHARACTERS_TO_TRY = 2000, 300
 
 
 @dataclass(frozen=True)
@@ -90,3 +96,33 @@ class Vocabulary(Stored):
     def familiar(self, ids: Sequence[Ints]) -> Bools:
         rare, ratio = self.measure(ids).T
         return np.asarray((rare <= self.most_rare_share) & (ratio >= self.least_log_ratio))
+
+
+def has_other_script(text: str, share: float = 0.0) -> bool:
+    """Whether more than that share of the letters are not Latin."""
+    if text.isascii():
+        return False
+    others = len(OTHER_SCRIPT.findall(text))
+    return others > share * (others + len(LATIN.findall(text)))
+
+
+def other_language_share(texts: Sequence[str]) -> float:
+    """The share of the distinct texts that are plainly not in English. Those too short to tell count as English."""
+    distinct = list(dict.fromkeys(filter(None, texts)))
+    sample = distinct[:: len(distinct) // TEXTS_TO_TRY + 1]
+    return sum(_is_foreign(text[:CHARACTERS_TO_TRY].lower()) for text in sample) / max(len(sample), 1)
+
+
+def _is_foreign(text: str) -> bool:
+    if has_other_script(text, 0.5):
+        return True
+    if " the " in text or not any(map(str.isalpha, text)) or len(text.split()) < LEAST_WORDS:
+        return False
+    return bool(dict(_identifier().rank(text))["en"] < MOST_CHANCE_OF_ENGLISH)
+
+
+@cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

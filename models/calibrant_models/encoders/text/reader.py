@@ -12,8 +12,7 @@ from tokenizers import Tokenizer
 
 from calibrant_kernels.arrays import Bools, Ints
 from calibrant_models.encoders.text.cleaning import clean, is_null_word, is_stock_placeholder
-from calibrant_models.encoders.text.familiarity import Language, Vocabulary
-from calibrant_models.encoders.text.language import has_other_script
+from calibrant_models.encoders.text.familiarity import Language, Vocabulary, has_other_script
 from calibrant_models.reports.status import Status
 from calibrant_models.schema import Text
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
-from calibrant_models.encoders.text.language import other_language_share
+from calibrant_models.encoders.text.familiarity import other_language_share
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.schema import Schema
 from calibrant_models.training.augmentation.phrases import NEGATOR, Phrase, Phrasebook, is_past

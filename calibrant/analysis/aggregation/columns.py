@@ -1,13 +1,15 @@
-"""A scored table of another format, brought through the one reader into Parquet."""
+"""The columns of a scored table: what there is to count, and bringing another format into Parquet."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from calibrant.tables.writer import write_table
-from calibrant_models.card import Card
+from calibrant_models.card import CALIBRATED, Card
 from calibrant_models.reports.cells import BadCell, label_key
 from calibrant_models.reports.kept import ARROW_TYPES, PARSERS, KeptType, infer_type
 from calibrant_models.reports.status import STATUS_NAMES
@@ -15,6 +17,7 @@ from calibrant_models.reports.table import Table
 from calibrant_models.schema import name_key
 
 FIXED: dict[str, KeptType] = {"scored_at": "time", "time": "time", "w": "weight", "version": "number"}
+PROBABILITY = re.compile(rf"(.+?){CALIBRATED.replace('_', '[_ ]')}(?:\.(.+))?", re.DOTALL | re.IGNORECASE)
 
 
 def to_parquet(table: Table, columns: dict[str, str], cards: Iterable[Card], scratch: Path) -> Path:
@@ -44,3 +47,29 @@ def _parse_status(cell: Any, _: Any) -> str:
     if (status := label_key(cell)) not in STATUS_NAMES:
         raise BadCell(f"is not a status. Use one of {', '.join(STATUS_NAMES)}")
     return status
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A binary variable, or one class of another."""
+
+    variable: str
+    outcome: str | None
+    column: str
+
+
+def find_quantities(columns: Sequence[str], cards: Iterable[Card]) -> list[Quantity]:
+    """Spelled as the bundle spells them, where it is known, whatever has become of the header."""
+    spellings = {
+        (name_key(name), name_key(outcome or "")): (name, outcome)
+        for card in cards
+        for name, variable in card.spec.variables.items()
+        for outcome in (None, *variable.classes)
+    }
+    found = [
+        Quantity(*spellings.get((name_key(match[1]), name_key(match[2] or "")), (match[1], match[2])), column)
+        for column in columns
+        if (match := PROBABILITY.fullmatch(column))
+    ]
+    with_classes = {quantity.variable for quantity in found if quantity.outcome}  # JSON has their object too
+    return [quantity for quantity in found if quantity.outcome or quantity.variable not in with_classes]
