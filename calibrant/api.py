@@ -40,6 +40,7 @@ def train(
     encoder: str | None = None,
     loss: Loss = "log",
     split_by_time: bool = False,
+    distil_from: Location | None = None,
     unlabelled: Any = None,
     seed: int = 0,
     progress: Progress = silent,
@@ -47,11 +48,11 @@ def train(
     """Write a bundle to `out`, and give its figures on held-out rows. `schema` is a TOML file, or its content."""
     if frozen and fast:
         raise UserError("--frozen and --fast are different recipes. Choose one.")
-    if unlabelled is not None and not fast:
-        raise UserError("--unlabelled is for distillation. Add --fast.")
+    if (distil_from or unlabelled is not None) and not fast:
+        raise UserError("--distil-from and --unlabelled are for distillation. Add --fast.")
     if loss not in ("log", "brier"):
         raise UserError(f"The loss is log or brier, not {loss!r}.")
-    refuse_overwriting([Path(out)], _paths(schema, table, unlabelled))
+    refuse_overwriting([Path(out)], _paths(schema, table, distil_from, unlabelled))
     check_replaceable(Path(out))
     if isinstance(schema, Mapping):
         spec = check_settings("The schema", schema, Schema.model_validate)
@@ -59,7 +60,9 @@ def train(
         spec = read_schema(Path(schema))
     mode: training.Mode = "frozen" if frozen else "fast" if fast else "full"
     more = None if unlabelled is None else _source(unlabelled)
-    options = training.Options(mode, encoder, seed, loss, split_by_time, more)
+    options = training.Options(
+        mode, encoder, seed, loss, split_by_time, more, load_bundle(Path(distil_from)) if distil_from else None
+    )
     bundle, evaluation = training.train(spec, _source(table), options, progress)
     bundle.save(Path(out), evaluation_page(evaluation))
     return evaluation

@@ -48,11 +48,16 @@ def train(
     table: TablePath,
     out: NewBundle,
     frozen: Annotated[bool, Option("--frozen", help="Fit heads on the pretrained encoder. Needs no torch.")] = False,
-    fast: Annotated[bool, Option("--fast", help="Fine-tune, then distil into a small encoder for CPUs.")] = False,
+    fast: Annotated[bool, Option("--fast", help="Train a small convolutional encoder, for CPUs.")] = False,
     encoder: Annotated[str | None, Option(help="A hub name or a folder, in place of the schema's.")] = None,
     loss: Annotated[Literal["log", "brier"], Option(help="The training loss.")] = "log",
     split_by_time: Annotated[bool, Option("--split-by-time", help="Hold out the latest rows.")] = False,
-    unlabelled: Annotated[Path | None, Option(help="With --fast: more reports to distil on.")] = None,
+    distil_from: Annotated[
+        Path | None, Option(metavar="BUNDLE", help="With --fast: learn from this bundle too.")
+    ] = None,
+    unlabelled: Annotated[
+        Path | None, Option(help="With --fast: more reports to distil on. Trains a teacher if needed.")
+    ] = None,
     seed: Seed = 0,
 ) -> None:
     """Train, calibrate and test a bundle.
@@ -73,6 +78,7 @@ def train(
             encoder=encoder,
             loss=loss,
             split_by_time=split_by_time,
+            distil_from=distil_from,
             unlabelled=unlabelled and read(unlabelled),
             seed=seed,
             progress=progress,

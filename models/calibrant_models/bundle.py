@@ -11,10 +11,11 @@ import numpy as np
 import orjson
 from safetensors.numpy import load, save
 
-from calibrant_kernels.arrays import Floats
+from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration.maps import Calibration
 from calibrant_models.card import Card, Reference
-from calibrant_models.encoders.bert.weights import Architecture, Bert
+from calibrant_models.encoders.bert import weights as bert
+from calibrant_models.encoders.conv import weights as conv
 from calibrant_models.encoders.encoder import Encoder
 from calibrant_models.encoders.head import Extent, Head
 from calibrant_models.encoders.text.familiarity import Vocabulary, has_other_script
@@ -38,6 +39,10 @@ FILES = (
     "reference.json",
     "training.json",
 )
+KINDS: dict[str, tuple[type[Encoder], type]] = {
+    "bert": (bert.Bert, bert.Architecture),
+    "conv": (conv.Conv, conv.Architecture),
+}
 REFERENCE_ROWS = 2000
 QUANTILES = 100
 
@@ -56,6 +61,7 @@ class TrainingTexts(Stored):
     vocabulary: Vocabulary | None = None
     extent: Extent | None = None  # for a frozen encoder
     fingerprints: IntArray | None = None
+    calibrated_on: IntArray = np.zeros(0, np.int64)  # those among them that neither the encoder nor the head saw
     recalibrated_on: IntArray = np.zeros(0, np.int64)  # the fingerprints of texts that only later calibrators saw
 
 
@@ -98,6 +104,12 @@ class Bundle:
     @property
     def model_id(self) -> str:
         return str(orjson.loads(self.manifest)["model"])
+
+    @property
+    def trained_on(self) -> Ints:
+        """The fingerprints of the texts that its encoder or head has seen."""
+        known = self.training.fingerprints
+        return np.setdiff1d(np.zeros(0, np.int64) if known is None else known, self.training.calibrated_on)
 
     def reader(self) -> TextReader:
         # Without a vocabulary, an English encoder and a schema in Latin letters are all that tell of the reports.
@@ -200,7 +212,8 @@ def load_bundle(path: Path) -> Bundle:
 
     try:
         schema, calibrators = Schema.model_validate(manifest["schema"]), orjson.loads(verified("calibrators.json"))
-        architecture = Architecture(**orjson.loads(verified("encoder.json")))
+        architecture = orjson.loads(verified("encoder.json"))
+        kind, shape = KINDS[architecture.get("kind", "bert")]
         probes, training = Probes.model_validate_json(verified("probes.json")), TrainingTexts()
         if version > 1:
             training = TrainingTexts.model_validate_json(verified("training.json"))
@@ -209,7 +222,7 @@ def load_bundle(path: Path) -> Bundle:
         return Bundle(
             schema,
             manifest["kept"],
-            Bert(architecture, load(verified("encoder.safetensors")), verified("tokenizer.json").decode()),
+            kind(shape(**architecture), load(verified("encoder.safetensors")), verified("tokenizer.json").decode()),
             Head(**load(verified("head.safetensors"))),
             {name: Calibration.model_validate(calibrators[name]) for name in schema.variables},
             probes,

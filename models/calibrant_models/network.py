@@ -10,7 +10,7 @@ import numpy as np
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.encoders.encoder import Backend, embed
-from calibrant_models.encoders.runtimes.choice import open_backend
+from calibrant_models.encoders.runtimes.choice import RUNTIME_FAILURES, open_backend, successor
 from calibrant_models.encoders.text.reader import NO_TOKENS
 from calibrant_models.probes import ROWS_TO_TRY, PrecisionTrial, check_probes
 from calibrant_models.progress import Progress, in_steps
@@ -41,12 +41,16 @@ class Network:
     """Safe to call from several threads, which is how tokenizing overlaps encoding."""
 
     def __init__(self, bundle: Bundle, backend: str = "auto") -> None:
-        self._bundle, self.reader = bundle, bundle.reader()
-        self.backend = open_backend(backend, bundle.encoder, self._check)
-        self._trial, self._trial_lock = None, threading.Lock()
-        if self.backend.precision == "bf16" and bundle.probes.allows_bf16 is None:
-            self._trial = PrecisionTrial(bundle, self.backend)
-            self.backend = self._trial.exact
+        self._bundle, self.reader, self._auto = bundle, bundle.reader(), backend == "auto"
+        self._trial: PrecisionTrial | None = None
+        self._lock = threading.Lock()
+        self._use(open_backend(backend, bundle.encoder, self._check))
+
+    def _use(self, backend: Backend) -> None:
+        if backend.precision == "bf16" and self._bundle.probes.allows_bf16 is None:
+            self._trial = PrecisionTrial(self._bundle, backend)
+            backend = self._trial.exact
+        self.backend: Backend = backend
         log.info("Scoring with %s", self.backend.name)
 
     def check(self) -> float:
@@ -61,8 +65,21 @@ class Network:
         return Encoded(embeddings, self._bundle.head.logits(embeddings), tokens.status, tokens.truncated)
 
     def embed(self, ids: Sequence[Ints]) -> Floats:
+        backend = self.backend
+        try:
+            return self._embed(ids)
+        except RUNTIME_FAILURES as error:
+            with self._lock:
+                if self.backend is backend:  # or another thread has seen to it
+                    if not (self._auto and (other := successor(backend, self._check))):
+                        raise
+                    log.warning("%s has failed: %s", backend.name, error)
+                    self._use(other)
+            return self._embed(ids)
+
+    def _embed(self, ids: Sequence[Ints]) -> Floats:
         """While bf16 is on trial, every result is in fp32."""
-        with self._trial_lock:
+        with self._lock:
             tried = self._trial.take(ids) if self._trial else {}
             if self._trial and self._trial.finished:
                 self.backend, self._trial = self._trial.reduced if self._trial.passed else self._trial.exact, None

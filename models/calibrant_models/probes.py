@@ -8,7 +8,7 @@ import numpy as np
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle, Probes
 from calibrant_models.encoders.encoder import Backend, BackendUnavailable, Encoder, embed
-from calibrant_models.encoders.runtimes.choice import open_backend
+from calibrant_models.encoders.runtimes.choice import has_openvino, open_backend
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
 from calibrant_models.schema import Text
@@ -29,7 +29,9 @@ ROWS_TO_TRY = 300
 
 def make_probes(encoder: Encoder, settings: Text) -> Probes:
     ids = TextReader(encoder.tokenizer_json, settings).tokenize(TEXTS).ids
-    return Probes(texts=TEXTS, embeddings=embed(open_backend("openvino-fp32", encoder), ids))
+    return Probes(
+        texts=TEXTS, embeddings=embed(open_backend("openvino-fp32" if has_openvino() else "torch-cpu", encoder), ids)
+    )
 
 
 class PrecisionTrial:
@@ -64,7 +66,7 @@ class PrecisionTrial:
 def settle_precision(bundle: Bundle, ids: Sequence[Ints]) -> Bundle:
     """Record whether the bundle allows bf16, if this processor and these reports can tell."""
     allowed = None
-    if (backend := open_backend("openvino", bundle.encoder)).precision == "bf16":
+    if has_openvino() and (backend := open_backend("openvino", bundle.encoder)).precision == "bf16":
         trial = PrecisionTrial(bundle, backend)
         trial.take(ids)
         allowed = trial.passed if trial.finished else None

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Batch = tuple[Ints, Ints]  # token ids and their mask, as int32 matrices
 Shape = tuple[int, int]
+Reduce = Callable[[int, Floats], Floats]  # from a batch's number and its output, which it must not keep
 
 
 class BackendUnavailable(UserError):
@@ -62,7 +63,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def graph(self, *, half: bool = False) -> "onnx.ModelProto":
-        """From `ids` and `mask` to a float32 `embedding`. With `half` it computes in FP16."""
+        """From a batch to a float32 matrix. With `half` it computes in FP16."""
 
     @abstractmethod
     def in_torch(self, device: str, *, half: bool) -> Callable[[Ints, Ints], Any]:
@@ -72,6 +73,9 @@ class Encoder(ABC):
     def profiles(self, limits: Limits) -> list[Profile]:
         """By rising width. Each batch that `embed` makes under these limits fits one."""
 
+    @abstractmethod
+    def output_shape(self, batch: Shape) -> Shape: ...
+
 
 class Backend(Protocol):
     name: str
@@ -79,7 +83,7 @@ class Backend(Protocol):
     encoder: Encoder
     limits: Limits
 
-    def run(self, batches: Sequence[Batch]) -> list[Floats]:
+    def run(self, batches: Sequence[Batch], reduce: Reduce) -> list[Floats]:
         """Safe to call from several threads."""
         ...
 

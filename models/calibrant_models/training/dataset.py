@@ -6,20 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from calibrant_kernels.arrays import Ints
+from calibrant_kernels.arrays import Bools, Ints
+from calibrant_models.bundle import Bundle
 from calibrant_models.card import output_columns
 from calibrant_models.encoders.text.familiarity import other_language_share
 from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader, Tokens, foreign_share
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import conflict_notes, text_notes
 from calibrant_models.evaluation.evaluate import RANDOM_SAMPLING
+from calibrant_models.evaluation.samples import fingerprints
 from calibrant_models.reports.kept import KeptType
 from calibrant_models.reports.labelled import Labelled, label_columns, read_labelled
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.status import Status
 from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, Columns, Schema
-from calibrant_models.training.parts import Parts, duplicate_groups, parse_part, split
+from calibrant_models.training.parts import LEAST_ROWS, Parts, duplicate_groups, parse_part, split
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class Dataset:
     notes: list[str]
 
 
-def read_dataset(schema: Schema, source: TableSource, reader: TextReader, seed: int, by_time: bool) -> Dataset:
+def read_dataset(
+    schema: Schema, source: TableSource, reader: TextReader, seed: int, by_time: bool, teacher: Bundle | None = None
+) -> Dataset:
+    """Rows that the teacher trained on only ever train."""
     table = ReportTable(source, schema.columns)
     output_columns(schema, table.kept, None, raw=True)  # names that clash are refused before any training
     for name in schema.variables.keys() - label_columns(table, schema).keys():
@@ -45,10 +50,18 @@ def read_dataset(schema: Schema, source: TableSource, reader: TextReader, seed: 
     usable = (tokens.status == Status.OK) & (data.labels >= 0).any(axis=1)
     _check_variety(schema, data.labels[usable], source)
     texts = [reader.normalise(text) for text in data.reports.texts]
+    may_hold_out = data.weights > 0
+    if teacher:
+        may_hold_out &= ~_trained_on(teacher, data.reports.texts)
+        if (fresh := int((usable & may_hold_out).sum())) < LEAST_ROWS:
+            raise UserError(
+                f"The teacher trained on all but {fresh} of the random rows of {source.path}, and only the others can "
+                "calibrate and test its student. Add labelled reports that are new to it."
+            )
     parts = split(
         duplicate_groups(data.reports.ids, texts),
         usable,
-        data.weights > 0,
+        may_hold_out,
         seed,
         given=np.array(data.chunk.parse(part_column, parse_part)) if part_column else None,
         times=_times(data, source) if by_time else None,
@@ -67,6 +80,24 @@ def read_dataset(schema: Schema, source: TableSource, reader: TextReader, seed: 
     if not data.weighted:
         notes.append(RANDOM_SAMPLING)
     return Dataset(table.learned_columns(), data, texts, table.kept, tokens, parts, notes)
+
+
+def shared_variables(schema: Schema, teacher: Bundle) -> list[str]:
+    theirs = teacher.schema.variables
+    names = [name for name, own in schema.variables.items() if name in theirs and theirs[name].classes == own.classes]
+    if not names:
+        raise UserError(
+            f"The teacher has none of the schema's variables, with the same classes. It has {', '.join(theirs)}."
+        )
+    return names
+
+
+def _trained_on(teacher: Bundle, texts: Sequence[str | None]) -> Bools:
+    if teacher.training.fingerprints is None:
+        raise UserError(
+            "The teacher is too old to recognise its training reports, which must not test its student. Train it again."
+        )
+    return np.isin(fingerprints(list(map(teacher.reader().normalise, texts))), teacher.trained_on)
 
 
 def _check_readable(encoder: str, texts: Sequence[str | None], tokens: Tokens) -> None:

@@ -1,9 +1,11 @@
-"""Fine-tuning the encoder and its head together, with torch."""
+"""Training an encoder of any kind together with its head, with torch."""
 
 import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import joblib
 import numpy as np
@@ -11,120 +13,132 @@ import torch
 from torch.nn import functional
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.encoders.bert.in_torch import pooled, torch_bert
-from calibrant_models.encoders.bert.weights import Bert, pad, rounded_up
+from calibrant_models.encoders.encoder import Encoder
 from calibrant_models.encoders.head import Head
-from calibrant_models.encoders.runtimes.openvino_backend import has_bf16
 from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
 from calibrant_models.training.targets import Examples, Loss
 
 AVERAGING = 8  # the average of the weights spans about the last eighth of the steps so far
-BATCH_ROWS = 16
 BATCHES_A_BUCKET = 32
 HEAD_LEARNING_RATE = 3e-3
 IMITATION = 4.0  # the weight of the squared distance from a teacher's embedding
-LEAST_STEPS = 600  # small tables get more epochs, up to MOST_EPOCHS
-MOST_EPOCHS = 10
-WIDTH_STEP = 8
 WARM_UP_SHARE = 0.04
 
 
+class Body(torch.nn.Module, ABC):
+    """An encoder in the form in which it is trained."""
+
+    hidden_size: int
+
+    @abstractmethod
+    def forward(self, ids: Sequence[Ints]) -> torch.Tensor:
+        """Embeddings."""
+
+    @abstractmethod
+    def export(self) -> Encoder: ...
+
+
 @dataclass(frozen=True)
-class Recipe:
+class Schedule:
     stage: str
     epochs: int
-    learning_rate: float  # for a hidden size of 384; wider encoders get less
+    least_steps: int  # a small table gets more epochs, to reach this
+    most_epochs: int
+    batch_rows: int
+    learning_rate: float
+    keep_last: bool = False  # the last epoch, and not that with the least validation loss
+    weight_decay: float = 0.01
+
+
+@dataclass(frozen=True)
+class Task:
+    schema: Schema
+    draw_epoch: Callable[[], Examples]
+    validation: Examples
     loss: Loss
     seed: int
-    keep_last: bool = False  # the last epoch, and not that with the least validation loss
+    progress: Progress
 
 
-def finetune(
-    weights: Bert,
-    start: Head,
-    schema: Schema,
-    draw_epoch: Callable[[], Examples],
-    validation: Examples,
-    recipe: Recipe,
-    progress: Progress,
-) -> tuple[Bert, Head]:
-    """A running average of the encoder and head, as it was after the epoch with the least validation loss.
+def finetune(make_body: Callable[[], Body], bias: Floats, task: Task, schedule: Schedule) -> tuple[Encoder, Head]:
+    """A running average of the encoder and head, as it was after the best epoch.
 
     The average does the work of a falling learning rate, and unlike one it is ready at the end of every epoch.
     """
-    torch.manual_seed(recipe.seed)
+    torch.manual_seed(task.seed)
     torch.set_num_threads(joblib.cpu_count())
-    rng = np.random.default_rng(recipe.seed)
-    network = _Network(weights, start, schema, recipe.loss)
-    average = copy.deepcopy(network)
-    train = draw_epoch()
-    steps_an_epoch = math.ceil(len(train.ids) / BATCH_ROWS)
-    epochs = max(recipe.epochs, min(math.ceil(LEAST_STEPS / steps_an_epoch), MOST_EPOCHS))
+    rng, train, size = np.random.default_rng(task.seed), task.draw_epoch(), schedule.batch_rows
+    network = _Network(make_body(), bias, task, train.embeddings).to("cuda" if torch.cuda.is_available() else "cpu")
+    average = copy.deepcopy(network, {id(buffer): buffer for buffer in network.buffers()}).eval()
+    steps_an_epoch = math.ceil(len(train.ids) / size)
+    epochs = max(schedule.epochs, min(math.ceil(schedule.least_steps / steps_an_epoch), schedule.most_epochs))
     steps = epochs * steps_an_epoch
-    rate = recipe.learning_rate * min(1, 384 / weights.architecture.hidden_size) ** 2
-    body = [parameter for parameter in network.bert.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.AdamW(
-        [{"params": body, "lr": rate}, {"params": [network.weight, network.bias], "lr": HEAD_LEARNING_RATE}], fused=True
-    )
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / (WARM_UP_SHARE * steps), 1))
-    best, least = (weights, start), math.inf
+    body = [parameter for parameter in network.body.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": body, "lr": schedule.learning_rate, "weight_decay": schedule.weight_decay},
+        {"params": network.heads.parameters(), "lr": HEAD_LEARNING_RATE},
+    ]
+    optimiser = torch.optim.AdamW(groups, fused=True)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / (WARM_UP_SHARE * steps), 1))
+    best, least = None, math.inf
     for epoch in range(epochs):
-        train = draw_epoch() if epoch else train
-        for step, rows in enumerate(_batches(train, rng)[:steps_an_epoch], start=epoch * steps_an_epoch + 1):
-            torch.autograd.backward(network.loss(train, rows) / BATCH_ROWS)
+        train = task.draw_epoch() if epoch else train
+        for step, rows in enumerate(_batches(train, size, rng)[:steps_an_epoch], start=epoch * steps_an_epoch + 1):
+            torch.autograd.backward(network.loss(train, rows) / size)
             torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimiser.step()
             optimiser.zero_grad()
-            schedule.step()
+            warm_up.step()
             average.approach(network, min(AVERAGING / step, 1))
-            progress(recipe.stage, step, steps)
+            task.progress(schedule.stage, step, steps)
+        if schedule.keep_last and epoch < epochs - 1:
+            continue
         with torch.inference_mode():
-            loss = sum(average.loss(validation, rows).item() for rows in _batches(validation, rng))
-        if loss <= least or (recipe.keep_last and math.isfinite(loss)):
-            best, least = average.export(weights), loss
-    if least == math.inf:
-        raise FloatingPointError("fine-tuning diverged: the validation loss is not finite")
+            loss = sum(average.loss(task.validation, rows).item() for rows in _batches(task.validation, size, rng))
+            if loss < least:
+                best, least = average.export(), loss
+    if best is None:
+        raise FloatingPointError("training diverged: the validation loss is not finite")
     return best
 
 
-def _batches(examples: Examples, rng: np.random.Generator) -> list[Ints]:
+def as_array(tensor: torch.Tensor) -> Floats:
+    return tensor.detach().cpu().numpy().copy()
+
+
+def _batches(examples: Examples, size: int, rng: np.random.Generator) -> list[Ints]:
     """Shuffled batches of similar length."""
     lengths, order = np.array([len(ids) for ids in examples.ids]), rng.permutation(len(examples.ids))
     batches = []
-    for start in range(0, len(order), BATCH_ROWS * BATCHES_A_BUCKET):
-        bucket = order[start : start + BATCH_ROWS * BATCHES_A_BUCKET]
-        batches += np.split(bucket[np.argsort(lengths[bucket])], range(BATCH_ROWS, len(bucket), BATCH_ROWS))
+    for start in range(0, len(order), size * BATCHES_A_BUCKET):
+        bucket = order[start : start + size * BATCHES_A_BUCKET]
+        batches += np.split(bucket[np.argsort(lengths[bucket])], range(size, len(bucket), size))
     return [batches[at] for at in rng.permutation(len(batches))]
 
 
 class _Network(torch.nn.Module):
-    def __init__(self, weights: Bert, head: Head, schema: Schema, loss: Loss) -> None:
+    def __init__(self, body: Body, bias: Floats, task: Task, taught: Floats | None) -> None:
         super().__init__()
-        self.bert = torch_bert(weights)
-        self.bert.embeddings.word_embeddings.requires_grad_(False)
-        self.weight = torch.nn.Parameter(torch.tensor(head.weight))
-        self.bias = torch.nn.Parameter(torch.tensor(head.bias))
-        self._spans, self._loss = list(schema.spans.values()), loss
-        self._positions = weights.architecture.max_position_embeddings
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._bf16 = torch.cuda.is_bf16_supported() if self._device == "cuda" else has_bf16()
-        self.to(self._device)
+        self.body, self._spans, self._loss = body, list(task.schema.spans.values()), task.loss
+        self.head = torch.nn.Linear(body.hidden_size, len(bias))
+        self.head.weight.data.zero_()
+        self.head.bias.data = torch.tensor(bias)
+        # The teacher's embedding is predicted from the student's, so their widths need not match.
+        self.imitation = None if taught is None else torch.nn.Linear(body.hidden_size, taught.shape[1])
+        self.heads = torch.nn.ModuleList(filter(None, [self.head, self.imitation]))
 
     def loss(self, examples: Examples, rows: Ints) -> torch.Tensor:
         """Summed over the rows and their known labels."""
-        ids = [examples.ids[row] for row in rows]
-        widths = rounded_up(np.array(list(map(len, ids))), WIDTH_STEP, self._positions)
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._bf16):
-            embeddings = pooled(self.bert, *pad(ids, widths.max()))
-        logits, targets = embeddings @ self.weight + self.bias, examples.targets[rows]
-        values, known = (torch.from_numpy(part).to(self._device) for part in (targets.values, targets.known))
+        embeddings, targets = self.body([examples.ids[row] for row in rows]), examples.targets[rows]
+        logits = self.head(embeddings)
+        values, known = (torch.from_numpy(part).to(logits.device) for part in (targets.values, targets.known))
         losses = torch.cat([self._losses(logits[:, span], values[:, span]) for span in self._spans], dim=1)
         total = (losses * known).sum()
-        if examples.embeddings is not None:
-            wanted = torch.from_numpy(examples.embeddings[rows]).to(self._device)
+        if self.imitation and examples.embeddings is not None:
+            wanted = torch.from_numpy(examples.embeddings[rows]).to(logits.device)
             taught = ~wanted[:, 0].isnan()
-            total = total + IMITATION * ((embeddings[taught] - wanted[taught]) ** 2).mean(dim=1).sum()
+            total = total + IMITATION * ((self.imitation(embeddings[taught]) - wanted[taught]) ** 2).mean(dim=1).sum()
         return total
 
     def _losses(self, logits: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -140,9 +154,5 @@ class _Network(torch.nn.Module):
             if own.requires_grad:
                 own.data.lerp_(others.data, share)
 
-    def export(self, template: Bert) -> tuple[Bert, Head]:
-        def array(tensor: torch.Tensor) -> Floats:
-            return tensor.detach().cpu().numpy().copy()
-
-        tensors = {name: array(tensor) for name, tensor in self.bert.state_dict().items()}
-        return replace(template, tensors=tensors), Head(array(self.weight), array(self.bias))
+    def export(self) -> tuple[Encoder, Head]:
+        return self.body.export(), Head(as_array(self.head.weight.T), as_array(self.head.bias))

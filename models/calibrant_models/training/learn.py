@@ -100,8 +100,12 @@ def learn(
     held_out = bundle.held_out.model_copy(update={"logits": reference})
     changed = replace(bundle, head=Head(weight, bias), calibrations=calibrations, held_out=held_out)
     if (known := bundle.training.fingerprints) is not None:
-        seen = np.union1d(known, fingerprints([text for text, ok in zip(plain, encoded.ok, strict=True) if ok]))
-        changed = replace(changed, training=bundle.training.model_copy(update={"fingerprints": seen}))
+        judged = fingerprints([text for text, ok in zip(plain, encoded.ok, strict=True) if ok])
+        seen = {
+            "fingerprints": np.union1d(known, judged),
+            "calibrated_on": np.setdiff1d(bundle.training.calibrated_on, judged),
+        }
+        changed = replace(changed, training=bundle.training.model_copy(update=seen))
     changed = settle_precision(changed, model.network.reader.read(narratives[: 2 * ROWS_TO_TRY]).ids)
     return conclude(bundle, changed, "learned", comparisons, notes)
 

@@ -18,10 +18,11 @@ import numpy as np
 import safetensors
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.encoders.encoder import Backend, Encoder, Limits, Profile
+from calibrant_models.encoders.encoder import Backend, Encoder, Limits, Profile, Shape
 from calibrant_models.errors import UserError
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
+MOST_PARAMETERS = 500_000_000  # an ONNX graph holds 2 GiB
 PROFILE_WIDTHS = (64, 128, 256, 512)
 POSITIONS = "embeddings.position_embeddings.weight"
 TOKEN_TYPES = "embeddings.token_type_embeddings.weight"
@@ -64,7 +65,9 @@ class Bert(Encoder):
         limits, lengths = backend.limits, np.array([len(row) for row in ids], np.int64)
         widths = rounded_up(lengths, limits.width_step, self.architecture.max_position_embeddings)
         groups = by_length(widths, limits.tokens, limits.rows)
-        results = backend.run([pad([ids[row] for row in rows], widths[rows[0]]) for rows in groups])
+        results = backend.run(
+            [pad([ids[row] for row in rows], widths[rows[0]]) for rows in groups], lambda _, pooled: pooled.copy()
+        )
         return np.asarray(np.vstack(results)[np.concatenate(groups).argsort()])
 
     def graph(self, *, half: bool = False) -> Any:
@@ -86,6 +89,18 @@ class Bert(Encoder):
             usual_rows, most_rows = (min(max(limits.tokens // width, 1), limits.rows) for width in (usual, below + 1))
             found.append(Profile((1, below + 1), (usual_rows, usual), (most_rows, most)))
         return found
+
+    def output_shape(self, batch: Shape) -> Shape:
+        return batch[0], self.architecture.hidden_size
+
+
+@dataclass(frozen=True)
+class Words:
+    """All that `--fast` takes from a pretrained encoder."""
+
+    vectors: Floats
+    positions: int
+    tokenizer_json: str
 
 
 def encoder_file(encoder: str, filename: str) -> Path:
@@ -109,7 +124,34 @@ def encoder_file(encoder: str, filename: str) -> Path:
         ) from None
 
 
+def load_words(encoder: str) -> Words:
+    _, tensors = _read(encoder, (WORDS, POSITIONS))
+    return Words(tensors[WORDS], len(tensors[POSITIONS]), encoder_file(encoder, "tokenizer.json").read_text("utf-8"))
+
+
 def load_pretrained(encoder: str) -> Bert:
+    config, tensors = _read(encoder, ("embeddings.", "encoder."))
+    if (parameters := sum(tensor.size for tensor in tensors.values())) > MOST_PARAMETERS:
+        raise UserError(
+            f"The encoder {encoder!r} has {parameters:,} parameters, and a bundle can serve {MOST_PARAMETERS:,}. "
+            "Choose a smaller one, or use --fast, which takes only its word embeddings."
+        )
+    vocabulary, hidden = tensors[WORDS].shape
+    tensors[TOKEN_TYPES] = tensors.get(TOKEN_TYPES, np.zeros((1, hidden), np.float32))[:1]
+    architecture = Architecture(
+        vocab_size=vocabulary,
+        hidden_size=hidden,
+        num_hidden_layers=config.get("num_hidden_layers") or config["n_layers"],
+        num_attention_heads=config.get("num_attention_heads") or config["n_heads"],
+        intermediate_size=len(tensors["encoder.layer.0.intermediate.dense.bias"]),
+        max_position_embeddings=len(tensors[POSITIONS]),
+        layer_norm_eps=config.get("layer_norm_eps", 1e-12),
+    )
+    return Bert(architecture, tensors, encoder_file(encoder, "tokenizer.json").read_text("utf-8"))
+
+
+def _read(encoder: str, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Floats]]:
+    """Its config, and the tensors whose names, as BERT has them, begin so."""
     config = json.loads(encoder_file(encoder, "config.json").read_bytes())
     computation = (
         config.get("hidden_act", config.get("activation")),
@@ -125,22 +167,11 @@ def load_pretrained(encoder: str) -> Bert:
     for name, stored in safetensors.deserialize(content):  # type: ignore[no-untyped-call]
         for pattern, replacement in RENAMES:
             name = re.sub(pattern, replacement, name)
-        if name.startswith(("embeddings.", "encoder.")) and name.endswith((".weight", ".bias")):
+        if name.startswith(prefixes) and name.endswith((".weight", ".bias")):
             tensors[name] = _float32(stored)
     if "roberta" in config["model_type"]:
         tensors[POSITIONS] = tensors[POSITIONS][config["pad_token_id"] + 1 :]
-    vocabulary, hidden = tensors[WORDS].shape
-    tensors[TOKEN_TYPES] = tensors.get(TOKEN_TYPES, np.zeros((1, hidden), np.float32))[:1]
-    architecture = Architecture(
-        vocab_size=vocabulary,
-        hidden_size=hidden,
-        num_hidden_layers=config.get("num_hidden_layers") or config["n_layers"],
-        num_attention_heads=config.get("num_attention_heads") or config["n_heads"],
-        intermediate_size=len(tensors["encoder.layer.0.intermediate.dense.bias"]),
-        max_position_embeddings=len(tensors[POSITIONS]),
-        layer_norm_eps=config.get("layer_norm_eps", 1e-12),
-    )
-    return Bert(architecture, tensors, encoder_file(encoder, "tokenizer.json").read_text("utf-8"))
+    return config, tensors
 
 
 def _float32(stored: dict[str, Any]) -> Floats:

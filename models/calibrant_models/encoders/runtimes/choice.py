@@ -12,6 +12,7 @@ from calibrant_models.errors import UserError, require_extra
 log = logging.getLogger(__name__)
 BackendName = Literal["auto", "tensorrt", "torch-cuda", "openvino", "openvino-fp32", "torch-cpu", "torch"]
 CONCRETE: tuple[BackendName, ...] = ("tensorrt", "torch-cuda", "openvino", "openvino-fp32", "torch-cpu")
+RUNTIME_FAILURES = (RuntimeError, MemoryError, FloatingPointError)  # a failed allocation, or an overflow in FP16
 ON_CPU = ("openvino", "openvino-fp32")
 
 
@@ -21,15 +22,29 @@ def open_backend(name: str, encoder: Encoder, check: Callable[[Backend], object]
     for candidate in preferred:
         try:
             return _checked(candidate, encoder, check)
-        except UserError as error:
+        except (UserError, *RUNTIME_FAILURES) as error:
             log.warning("Passing over the %s backend: %s", candidate, error)
     return _checked(last, encoder, check)
+
+
+def successor(failed: Backend, check: Callable[[Backend], object]) -> Backend | None:
+    """What `auto` goes on with when a GPU backend fails in mid-run."""
+    return (
+        open_backend("openvino" if has_openvino() else "torch-cpu", failed.encoder, check)
+        if failed.precision == "FP16"
+        else None
+    )
 
 
 def _by_preference() -> list[str]:
     installed = {"tensorrt": "tensorrt", "torch-cuda": "torch"} if _has_cuda_driver() else {}
     on_gpu = [name for name, module in installed.items() if importlib.util.find_spec(module)]
-    return [*on_gpu, *ON_CPU]
+    return [*on_gpu, *(ON_CPU if has_openvino() else ["torch-cpu"])]
+
+
+def has_openvino() -> bool:
+    """A bare GPU machine may have only torch."""
+    return importlib.util.find_spec("openvino") is not None
 
 
 def _has_cuda_driver() -> bool:
@@ -53,6 +68,8 @@ def _checked(name: str, encoder: Encoder, check: Callable[[Backend], object] | N
 
 def _open(name: str, encoder: Encoder) -> Backend:
     if name in ON_CPU:
+        if not has_openvino():
+            raise BackendUnavailable("OpenVINO is not installed")
         from calibrant_models.encoders.runtimes.openvino_backend import OpenVinoBackend
 
         return OpenVinoBackend(encoder, fp32=name.endswith("fp32"))

@@ -9,7 +9,7 @@ import joblib
 import numpy as np
 
 from calibrant_kernels.arrays import Floats
-from calibrant_models.encoders.encoder import Batch, Encoder, Limits
+from calibrant_models.encoders.encoder import Batch, Encoder, Limits, Reduce
 
 # Importing openvino sends a telemetry event unless this module is missing, when it takes its own stub.
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
@@ -32,8 +32,11 @@ class OpenVinoBackend:
         self.encoder = encoder
         cores = joblib.cpu_count()  # respects affinity and container quotas
         core = openvino.Core()
+        model, profiles = core.read_model(encoder.graph().SerializeToString()), encoder.profiles(self.limits)
+        if (shape := profiles[0].least) == profiles[-1].most:
+            model.reshape({name: list(shape) for name in ("ids", "mask")})
         self._model = core.compile_model(
-            core.read_model(encoder.graph().SerializeToString()),
+            model,
             "CPU",
             {
                 "INFERENCE_PRECISION_HINT": self.precision.replace("fp", "f"),
@@ -46,12 +49,12 @@ class OpenVinoBackend:
         self._local = threading.local()
         self._pool = ThreadPoolExecutor(cores, "encoder")
         # The bindings set up C++ statics on first use, and two threads that race there deadlock on the GIL.
-        self._infer((np.zeros(shape := encoder.profiles(self.limits)[0].least, np.int32), np.ones(shape, np.int32)))
+        self._infer((np.zeros(shape, np.int32), np.ones(shape, np.int32)))
 
-    def run(self, batches: Sequence[Batch]) -> list[Floats]:
-        return list(self._pool.map(self._infer, batches))
+    def run(self, batches: Sequence[Batch], reduce: Reduce) -> list[Floats]:
+        return list(self._pool.map(lambda at: reduce(at, self._infer(batches[at])), range(len(batches))))
 
     def _infer(self, batch: Batch) -> Floats:
         if not hasattr(self._local, "request"):
             self._local.request = self._model.create_infer_request()
-        return np.asarray(self._local.request.infer(list(batch))[0])
+        return np.asarray(self._local.request.infer(list(batch), share_outputs=True)[0])

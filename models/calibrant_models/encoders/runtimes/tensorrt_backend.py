@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import runtime as cudart
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.encoders.encoder import BackendUnavailable, Batch, Encoder
+from calibrant_models.encoders.encoder import BackendUnavailable, Batch, Encoder, Reduce
 from calibrant_models.encoders.runtimes.tensorrt_engine import LIMITS, cached_engine
 
 LANES = 2  # while the GPU works on one's batch, the other's is copied in or out
@@ -40,14 +40,14 @@ class TensorRtBackend:
         self._lanes = [_Lane(trt, engine, encoder) for _ in range(LANES)]
         self._lock = threading.Lock()
 
-    def run(self, batches: Sequence[Batch]) -> list[Floats]:
+    def run(self, batches: Sequence[Batch], reduce: Reduce) -> list[Floats]:
         """Waiting for the GPU releases the GIL, so another thread tokenizes meanwhile."""
         results = []
         with self._lock:
             for at in range(len(batches) + LANES):
                 lane = self._lanes[at % LANES]
                 if at >= LANES:
-                    results.append(lane.collect())
+                    results.append(reduce(at - LANES, lane.collect()))
                 if at < len(batches):
                     lane.launch(*batches[at])
         return results
@@ -65,10 +65,12 @@ class _Lane:
         self._context = engine.create_execution_context()
         if self._context is None:
             raise BackendUnavailable("the GPU has too little free memory")
-        tokens, self._shape = max(LIMITS.tokens, self._profiles[-1].most[1]), (0, encoder.architecture.hidden_size)
+        tokens, self._shape = max(LIMITS.tokens, self._profiles[-1].most[1]), (0, 0)
+        self._output_shape = encoder.output_shape
+        outputs = max(math.prod(encoder.output_shape(profile.most)) for profile in self._profiles)
         self._host: dict[str, Any] = {}
         self._device: dict[str, int] = {}
-        for name, size in {"ids": tokens, "mask": tokens, "embedding": LIMITS.rows * self._shape[1]}.items():
+        for name, size in {"ids": tokens, "mask": tokens, "embedding": outputs}.items():
             dtype = np.dtype(trt.nptype(engine.get_tensor_dtype(name)))
             pinned = _call(cudart.cudaMallocHost, size * dtype.itemsize)
             resources.callback(cudart.cudaFreeHost, pinned)
@@ -98,7 +100,7 @@ class _Lane:
         for name, address in self._device.items():
             _require(context.set_tensor_address(name, address), f"bind {name}")
         _require(context.execute_async_v3(int(stream)), "run the engine")
-        self._shape = (len(ids), self._shape[1])
+        self._shape = self._output_shape((len(ids), ids.shape[1]))
         out = self._output()
         _call(
             cudart.cudaMemcpyAsync,
@@ -111,7 +113,7 @@ class _Lane:
 
     def collect(self) -> Floats:
         _call(cudart.cudaStreamSynchronize, self._stream)
-        return self._output().astype(np.float32)
+        return self._output()
 
     def _output(self) -> Floats:
         return np.asarray(self._host["embedding"][: math.prod(self._shape)].reshape(self._shape))

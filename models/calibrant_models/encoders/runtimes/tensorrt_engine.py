@@ -10,7 +10,7 @@ from calibrant_models.encoders.encoder import BackendUnavailable, Encoder, Limit
 from calibrant_models.files import cache_folder, write_atomically
 
 log = logging.getLogger(__name__)
-GRAPH_VERSION = 2  # part of the key of cached engines
+GRAPH_VERSION = 3  # part of the key of cached engines
 LIMITS = Limits(32_768, 1024, 8)  # tensor cores take FP16 in eights
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from calibrant_kernels.arrays import Floats
-from calibrant_models.encoders.encoder import BackendUnavailable, Batch, Encoder, Limits
+from calibrant_models.encoders.encoder import BackendUnavailable, Batch, Encoder, Limits, Reduce
 
 
 class TorchBackend:
@@ -19,7 +19,7 @@ class TorchBackend:
         self._network = encoder.in_torch("cuda" if cuda else "cpu", half=cuda)
         self._lock = threading.Lock()
 
-    def run(self, batches: Sequence[Batch]) -> list[Floats]:
+    def run(self, batches: Sequence[Batch], reduce: Reduce) -> list[Floats]:
         with self._lock, torch.inference_mode():
             results = [self._network(ids, mask) for ids, mask in batches]
-            return [result.cpu().numpy() for result in results]
+            return [reduce(at, result.cpu().numpy()) for at, result in enumerate(results)]

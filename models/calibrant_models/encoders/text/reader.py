@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer
 from calibrant_kernels.arrays import Bools, Ints
 from calibrant_models.encoders.text.cleaning import clean, is_null_word, is_stock_placeholder
 from calibrant_models.encoders.text.familiarity import Language, Vocabulary, has_other_script
+from calibrant_models.encoders.text.word_cache import WordCache
 from calibrant_models.reports.status import Status
 from calibrant_models.schema import Text
 
@@ -22,7 +24,6 @@ CHARACTERS_A_TOKEN = 32  # far above any real text; bounds the work that one hug
 WORD = re.compile(r"[^\W_]")
 LETTER = re.compile(r"[^\W\d_]")
 SURROGATE = re.compile("[\ud800-\udfff]")
-TEXTS_A_CALL = 1024
 NO_TOKENS: Ints = np.empty(0, np.int32)
 
 
@@ -46,7 +47,8 @@ class TextReader:
         self._tokenizer.no_truncation()  # tokenizer files cut at 128 tokens, which loses the worst crashes
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True  # "[SEP]" in a narrative is text
-        model = json.loads(tokenizer_json)["model"]
+        stored = json.loads(tokenizer_json)
+        model, self._words = stored["model"], WordCache(self._tokenizer, stored)
         unknown = model.get("unk_token")
         self._unknown_id: Any = self._tokenizer.token_to_id(unknown) if unknown else model.get("unk_id")
         self._max_tokens = settings.max_tokens
@@ -85,20 +87,18 @@ class TextReader:
         truncated, ids = np.zeros(len(plain), bool), [NO_TOKENS] * len(plain)
         reach, head = self._max_tokens * CHARACTERS_A_TOKEN // 2, self._max_tokens // 2
         rows = np.flatnonzero(status == Status.OK).tolist()
-        for start in range(0, len(rows), TEXTS_A_CALL):
-            part = rows[start : start + TEXTS_A_CALL]
-            for row in part:
-                if len(plain[row]) > 2 * reach:
-                    plain[row], truncated[row] = f"{plain[row][:reach]} {plain[row][-reach:]}", True
-            encodings = self._tokenizer.encode_batch_fast([plain[row] for row in part])
-            for row, encoding in zip(part, encodings, strict=True):
-                found = encoding.ids
-                if _mostly_unknown(found.count(self._unknown_id), len(found) - 2):
-                    status[row], truncated[row] = Status.UNREADABLE, False
-                    continue
-                if len(found) > self._max_tokens:
-                    found, truncated[row] = found[:head] + found[head - self._max_tokens :], True
-                ids[row] = np.array(found, np.int32)
+        for row in rows:
+            if len(text := plain[row]) > 2 * reach:
+                plain[row], truncated[row] = f"{text[:reach].rstrip()} {text[-reach:].lstrip()}", True
+        encoded = [self._words.encode(plain[row]) for row in rows]
+        flat, ends = np.frombuffer(b"".join(encoded), np.int32), np.cumsum([0, *map(len, encoded)]) // 4
+        for row, start, end in zip(rows, ends[:-1].tolist(), ends[1:].tolist(), strict=True):
+            ids[row] = flat[start:end]
+        lengths, unknown = np.diff(ends), np.diff(np.searchsorted(np.flatnonzero(flat == self._unknown_id), ends))
+        for row in compress(rows, lengths > self._max_tokens):
+            ids[row], truncated[row] = np.r_[ids[row][:head], ids[row][head - self._max_tokens :]], True
+        for row in compress(rows, _mostly_unknown(unknown, lengths - 2)):
+            ids[row], status[row], truncated[row] = NO_TOKENS, Status.UNREADABLE, False
         return Tokens(ids, status, truncated)
 
     def is_placeholder(self, text: str | None) -> bool:
@@ -130,6 +130,6 @@ def _whole_word(text: str) -> str:
     return before + re.escape(text) + after
 
 
-def _mostly_unknown(unknown: int, tokens: int) -> bool:
+def _mostly_unknown(unknown: Ints, tokens: Ints) -> Bools:
     # A single stray symbol does not spoil a short text, unless it is half of it.
-    return 2 * unknown >= tokens or (unknown > 1 and unknown > UNKNOWN_SHARE * tokens)
+    return np.asarray((2 * unknown >= tokens) | ((unknown > 1) & (unknown > UNKNOWN_SHARE * tokens)))

@@ -1,0 +1,1 @@
+"""The small encoder of `--fast`: dilated convolutions over word embeddings."""

@@ -1,0 +1,84 @@
+"""The two recipes that train an encoder, and learning from a teacher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from calibrant_kernels.arrays import Floats
+from calibrant_models.bundle import Bundle
+from calibrant_models.calibration.maps import uncalibrated
+from calibrant_models.encoders.bert.weights import Bert, Words
+from calibrant_models.encoders.encoder import Encoder
+from calibrant_models.encoders.head import Head
+from calibrant_models.encoders.text.reader import TextReader
+from calibrant_models.network import Network
+from calibrant_models.progress import Progress
+from calibrant_models.schema import Schema
+from calibrant_models.training import conv_body
+from calibrant_models.training.augmentation.augmenter import Augmenter
+from calibrant_models.training.dataset import Dataset, shared_variables
+from calibrant_models.training.finetune import Task, finetune
+from calibrant_models.training.parts import Part
+from calibrant_models.training.targets import Examples, Loss, Targets
+
+LABEL_SHARE = 0.5  # of a student's target; the rest is the teacher's probability
+
+
+@dataclass(frozen=True)
+class Recipes:
+    schema: Schema
+    reader: TextReader
+    dataset: Dataset
+    loss: Loss
+    seed: int
+    progress: Progress
+
+    def fine_tune(self, pretrained: Bert) -> tuple[Encoder, Head]:
+        from calibrant_models.training.bert_body import BertBody, schedule_for  # `--fast` does without transformers
+
+        task = self._task(self._examples(Part.TRAIN), 1)
+        return finetune(partial(BertBody, pretrained), self._bias(), task, schedule_for(pretrained))
+
+    def fast(self, words: Words, teacher: Bundle | None, unlabelled: Sequence[str]) -> tuple[Encoder, Head]:
+        examples, schedule = self._examples(Part.TRAIN), conv_body.SCHEDULE
+        if teacher:
+            examples = self._taught(examples, teacher, unlabelled)
+            schedule = replace(schedule, stage="Distilling", epochs=conv_body.TAUGHT_EPOCHS)
+        task = self._task(examples, conv_body.EMPHASIS)
+        return finetune(partial(conv_body.ConvBody, words, examples.ids), self._bias(), task, schedule)
+
+    def _taught(self, labelled: Examples, teacher: Bundle, unlabelled: Sequence[str]) -> Examples:
+        """The student imitates the teacher's embeddings and probabilities, and sees the labels too."""
+        more = [(text, ids) for text, ids in zip(unlabelled, self.reader.read(unlabelled).ids, strict=True) if len(ids)]
+        encoded = Network(teacher).encode_all([*self._texts(), *(text for text, _ in more)], self.progress)
+        blank = ((0, len(more)), (0, 0))
+        values, known = np.pad(labelled.targets.values, blank), np.pad(labelled.targets.known, blank)
+        for name in shared_variables(self.schema, teacher):
+            rows, span = encoded.ok, self.schema.spans[name]
+            soft, share = (
+                uncalibrated(encoded.logits[rows, teacher.schema.spans[name]]),
+                LABEL_SHARE * known[rows, span],
+            )
+            values[rows, span], known[rows, span] = share * values[rows, span] + (1 - share) * soft, True
+        embeddings = np.where(encoded.ok[:, None], encoded.embeddings, np.nan)
+        embeddings = (embeddings - np.nanmean(embeddings, axis=0)) / np.sqrt(np.nanvar(embeddings, axis=0).mean())
+        return Examples([*labelled.ids, *(ids for _, ids in more)], Targets(values, known), embeddings)
+
+    def _task(self, examples: Examples, emphasis: float) -> Task:
+        augmenter = Augmenter(self.schema, self.reader, self._texts(), self._examples(Part.TRAIN), self.seed)
+        draw_epoch = partial(augmenter.epoch, examples, emphasis)
+        return Task(self.schema, draw_epoch, self._examples(Part.VALIDATION), self.loss, self.seed, self.progress)
+
+    def _examples(self, part: Part) -> Examples:
+        rows = self.dataset.parts.rows(part)
+        return Examples(
+            [self.dataset.tokens.ids[row] for row in rows], Targets.of(self.schema, self.dataset.data.labels[rows])
+        )
+
+    def _texts(self) -> list[str]:
+        return [self.dataset.texts[row] for row in self.dataset.parts.rows(Part.TRAIN)]
+
+    def _bias(self) -> Floats:
+        return self._examples(Part.TRAIN).targets.prevalence_bias(self.schema)
