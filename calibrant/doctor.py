@@ -19,8 +19,6 @@ from calibrant_models.errors import UserError
 from calibrant_models.probes import SENTENCES, check_probes, make_probes
 from calibrant_models.schema import DEFAULT_ENCODER, Text
 from calibrant_stream.config import ROLES, Kafka, Role, read_config
-from calibrant_stream.kafka.access import check_access
-from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
 
 TIME_FOR_S = 1.0
 EMBEDDING_TOLERANCE = 0.05  # of the norm; used without a bundle, when there are no probabilities to compare
@@ -78,6 +76,9 @@ def _speed(reader: TextReader, backend: Backend) -> str:
 
 
 async def _kafka(kafka: Kafka) -> list[Check]:
+    from calibrant_stream.kafka.access import check_access  # a bare GPU machine may lack Kafka's libraries
+    from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
+
     async def check(role: Role) -> Check:
         try:
             return Check(f"Kafka, as the {role}", "ok", await check_access(kafka, role))

@@ -35,6 +35,28 @@ def model(bundle):
     return calibrant.load(bundle)
 
 
+@pytest.fixture
+def brief_training():
+    with tiny.brief_training():
+        yield
+
+
+@pytest.fixture(scope="session")
+def fast_bundle(encoder):
+    with tiny.brief_training():
+        return tiny.write_bundle(encoder.parent / "fast", encoder, rows=1500, mode="fast")
+
+
+@pytest.fixture(scope="session")
+def fast_model(fast_bundle):
+    return calibrant.load(fast_bundle)
+
+
+@pytest.fixture(params=["model", "fast_model"])
+def either_model(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture(scope="session")
 def broker():
     with local_broker() as started:

@@ -7,6 +7,7 @@ from calibrant_kernels.decisions import draw, least_cost
 from calibrant_kernels.detectors import RIVAL_SHIFTS, RIVAL_SLOPES, first_alarm, log_evidence
 from calibrant_kernels.likelihood import partial_log_loss
 from calibrant_kernels.maps import affine_probabilities, class_log_odds, lookup
+from calibrant_kernels.tokens import pack, pooled_layer
 from tests.support import twins
 
 
@@ -97,3 +98,17 @@ def test_the_alarm_follows_the_shiryaev_roberts_recursion(rng):
         means.append(r.mean())
     found = first_alarm(log_evidence(expit(z), y, np.ones(2000)), np.full(8, -np.inf), 1e6)
     assert 0 < found == np.argmax(np.array(means) >= 1e6)
+
+
+def test_packing_keeps_each_text_whole_and_apart_and_pooling_reads_it_back():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, 33, 200)
+    texts = [rng.integers(1, 50, n).astype(np.int32) for n in lengths]
+    packs, masks, starts, firsts = pack(np.concatenate(texts), lengths, 32, 3)
+    assert (masks == (packs > 0)).all() and firsts[-1] == 200
+    table, weight, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((50, 4), (6, 8), 6))
+    for ids, own in zip(packs, map(slice, firsts, firsts[1:]), strict=True):
+        assert (np.diff(starts[own]) == lengths[own][:-1] + 3).all()
+        pooled = np.array([np.r_[table[text].mean(axis=0), table[text].max(axis=0)] for text in texts[own]])
+        found = pooled_layer(table[ids], starts[own], lengths[own], weight, bias)
+        np.testing.assert_allclose(found, np.maximum(pooled @ weight.T + bias, 0), atol=1e-5)

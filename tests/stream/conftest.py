@@ -1,6 +1,5 @@
 import pytest
 
-from tests.support import tiny
 from tests.support.rig import Rig
 
 
@@ -11,5 +10,6 @@ def rig(broker, bundle, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def other_bundle(encoder):
-    return tiny.write_bundle(encoder.parent / "other", encoder, rows=1000, seed=2)
+def other_bundle(fast_bundle):
+    """Of the other kind of encoder."""
+    return fast_bundle

@@ -27,5 +27,7 @@ class HalfOnCpu:
         self.encoder = weights
         self._graph = ReferenceEvaluator(weights.graph(half=True), new_ops=[MatMul, Erf])
 
-    def run(self, batches):
-        return [self._graph.run(None, {"ids": ids, "mask": mask})[0] for ids, mask in batches]
+    def run(self, batches, reduce):
+        return [
+            reduce(at, self._graph.run(None, {"ids": ids, "mask": mask})[0]) for at, (ids, mask) in enumerate(batches)
+        ]

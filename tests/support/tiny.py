@@ -2,6 +2,9 @@
 
 import json
 import string
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -53,13 +56,26 @@ def write_encoder(folder, hidden=64, layers=1):
     return folder
 
 
+@contextmanager
+def brief_training():
+    """Without extra epochs for small tables, and on one thread: beside other tests, more only wait for each other."""
+    from calibrant_models.training import bert_body, conv_body
+
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch("joblib.cpu_count", lambda: 1))
+        patches.enter_context(mock.patch.object(conv_body, "TAUGHT_EPOCHS", 3))
+        for body in (bert_body, conv_body):
+            patches.enter_context(mock.patch.object(body, "SCHEDULE", replace(body.SCHEDULE, epochs=3, least_steps=1)))
+        yield
+
+
 def save(table, path):
     write_table(path, table.schema, [table])
     return path
 
 
-def write_bundle(folder, encoder, rows=3000, seed=1, schema=SCHEMA, table=None):
+def write_bundle(folder, encoder, rows=3000, seed=1, schema=SCHEMA, table=None, mode="frozen"):
     source = save(synthetic_reports(rows, seed) if table is None else table, folder.with_suffix(".parquet"))
-    bundle, _ = train(schema, FileSource(source), Options("frozen", str(encoder)))
+    bundle, _ = train(schema, FileSource(source), Options(mode, str(encoder)))
     bundle.save(folder)
     return folder

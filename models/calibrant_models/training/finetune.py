@@ -22,7 +22,7 @@ from calibrant_models.training.targets import Examples, Loss
 AVERAGING = 8  # the average of the weights spans about the last eighth of the steps so far
 BATCHES_A_BUCKET = 32
 HEAD_LEARNING_RATE = 3e-3
-IMITATION = 4.0  # the weight of the squared distance from a teacher's embedding
+IMITATION = 1.0  # the weight of the squared distance from a teacher's embedding
 WARM_UP_SHARE = 0.04
 
 
@@ -48,7 +48,6 @@ class Schedule:
     batch_rows: int
     learning_rate: float
     keep_last: bool = False  # the last epoch, and not that with the least validation loss
-    weight_decay: float = 0.01
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def finetune(make_body: Callable[[], Body], bias: Floats, task: Task, schedule: 
     steps = epochs * steps_an_epoch
     body = [parameter for parameter in network.body.parameters() if parameter.requires_grad]
     groups: list[dict[str, Any]] = [
-        {"params": body, "lr": schedule.learning_rate, "weight_decay": schedule.weight_decay},
+        {"params": body, "lr": schedule.learning_rate},
         {"params": network.heads.parameters(), "lr": HEAD_LEARNING_RATE},
     ]
     optimiser = torch.optim.AdamW(groups, fused=True)

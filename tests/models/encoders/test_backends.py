@@ -33,7 +33,8 @@ def assert_within_tolerance(found, expected):
 
 
 @pytest.mark.parametrize("name", CONCRETE)
-def test_contract(name, model):
+def test_contract(name, either_model):
+    model = either_model
     if name in ("tensorrt", "torch-cuda") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     bundle, network = model.bundle, Network(model.bundle, name)
@@ -83,6 +84,38 @@ def test_a_named_backend_never_falls_back_and_auto_says_when_it_does(model, monk
     monkeypatch.setattr(choice, "_has_cuda_driver", lambda: True)
     assert Network(model.bundle).backend.name.startswith("openvino")
     assert "Passing over the torch-cuda backend" in caplog.text
+
+
+@pytest.mark.parametrize("when", ["opening", "running"])
+def test_auto_goes_on_without_a_gpu_that_runs_out_of_memory(model, monkeypatch, caplog, when):
+    real = choice._open
+
+    def fail(*_):
+        raise RuntimeError("CUDA out of memory")
+
+    def pretend(name, encoder):
+        if name != "torch-cuda":
+            return real(name, encoder)
+        backend = fail() if when == "opening" else real("torch-cpu", encoder)
+        backend.precision = "FP16"
+        return backend
+
+    monkeypatch.setattr(choice, "_has_cuda_driver", lambda: True)
+    monkeypatch.setattr(choice, "_open", pretend)
+    network = Network(model.bundle)
+    if when == "running":
+        named = Network(model.bundle, "torch-cuda")
+        named.backend.run = network.backend.run = fail
+        with pytest.raises(RuntimeError):
+            named.encode(TEXTS)
+    assert_within_tolerance(*(probabilities(model.bundle, each, TEXTS) for each in (network, model.network)))
+    assert network.backend.name.startswith("openvino") and "CUDA out of memory" in caplog.text
+
+
+def test_an_encoder_too_large_for_its_graph_is_refused(encoder, monkeypatch):
+    monkeypatch.setattr("calibrant_models.encoders.bert.weights.MOST_PARAMETERS", 1000)
+    with pytest.raises(UserError, match="use --fast"):
+        load_pretrained(str(encoder))
 
 
 def test_a_backend_that_misses_the_probes_is_refused(model):

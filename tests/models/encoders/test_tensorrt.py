@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 import pytest
 
-from calibrant_models.encoders.bert.graph import build_graph
 from calibrant_models.encoders.bert.weights import by_length, load_pretrained
 from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.runtimes import tensorrt_engine
@@ -24,15 +23,17 @@ trt = pytest.importorskip("tensorrt_rtx_bindings", reason="its wheels are for x8
 cudart = pytest.importorskip("cuda.bindings.runtime")
 
 
-def test_the_graph_is_fp16_but_for_its_pooling(model):
-    graph = onnx.shape_inference.infer_shapes(build_graph(model.bundle.encoder, half=True), strict_mode=True).graph
+def test_the_graph_is_fp16_but_for_its_norms_and_its_output(either_model):
+    graph = onnx.shape_inference.infer_shapes(either_model.bundle.encoder.graph(half=True), strict_mode=True).graph
     types = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
-    heavy = [node for node in graph.node if node.op_type in ("MatMul", "LayerNormalization", "Softmax")]
+    heavy = [node for node in graph.node if node.op_type in ("MatMul", "Softmax")]
     assert {types[node.output[0]] for node in heavy} == {onnx.TensorProto.FLOAT16}
-    assert types["embedding"] == onnx.TensorProto.FLOAT
+    norms = [node.input[0] for node in graph.node if node.op_type == "LayerNormalization"]
+    assert norms and {types[name] for name in [*norms, "embedding"]} == {onnx.TensorProto.FLOAT}
 
 
-def test_fp16_arithmetic_passes_the_probes(model):
+def test_fp16_arithmetic_passes_the_probes(either_model):
+    model = either_model
     assert 0 < check_probes(model.bundle, model.network.reader, HalfOnCpu(model.bundle.encoder)) < 0.01
 
 
@@ -73,8 +74,8 @@ class SimulatedGpu:
     """
 
     def __init__(self, weights, monkeypatch):
-        self.run, self.memory, self.queues = open_backend("openvino-fp32", weights).run, [], {}
-        self.profiles, self.hidden = weights.profiles(LIMITS), weights.architecture.hidden_size
+        self.run, self.memory, self.queues = open_backend("torch-cpu", weights).run, [], {}
+        self.profiles, self.output_shape = weights.profiles(LIMITS), weights.output_shape
         properties = cudart.cudaDeviceProp()
         properties.name = b"Simulated".ljust(256, b"\0")
         for name, action in {
@@ -122,7 +123,9 @@ class SimulatedGpu:
 
             def work():
                 inputs = tuple(tensor(name, ctypes.c_int32, shape) for name in ("ids", "mask"))
-                tensor("embedding", ctypes.c_float, (shape[0], self.hidden))[:] = self.run([inputs])[0]
+                tensor("embedding", ctypes.c_float, self.output_shape(shape))[:] = self.run(
+                    [inputs], lambda _, out: out
+                )[0]
 
             self.queues[stream].append(work)
             return profile.least[1] <= shape[1] <= profile.most[1] and shape[0] <= profile.most[0]
@@ -134,13 +137,13 @@ class SimulatedGpu:
         return context
 
 
-def test_buffers_streams_and_profiles_give_each_row_its_own_embedding(model, monkeypatch, tmp_path):
+def test_buffers_streams_and_profiles_give_each_row_its_own_embedding(either_model, monkeypatch, tmp_path):
     if cudart.cudaGetDevice()[0] == cudart.cudaError_t.cudaSuccess:
         pytest.skip("the contract suite runs the real thing here")
     from calibrant_models.encoders.runtimes.tensorrt_backend import TensorRtBackend
 
     monkeypatch.setenv("CALIBRANT_CACHE", str(tmp_path))
-    weights, rng = model.bundle.encoder, np.random.default_rng(0)
+    weights, rng = either_model.bundle.encoder, np.random.default_rng(0)
     SimulatedGpu(weights, monkeypatch)
     backend, rows = TensorRtBackend(weights), [rng.integers(4, 99, n) for n in [*rng.integers(2, 513, 60), *[5] * 1500]]
     for some in (rows, rows[:1], []):

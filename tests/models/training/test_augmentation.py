@@ -1,4 +1,6 @@
 import random
+import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +16,6 @@ from calibrant_models.training import train as training
 from calibrant_models.training.augmentation.augmenter import Augmenter
 from calibrant_models.training.augmentation.phrases import Phrasebook
 from calibrant_models.training.targets import Examples, Targets
-from calibrant_models.training.tuned import shrink
 from tests.support import tiny
 
 SAYINGS = {  # how each fact is told when it holds, and what may be said when it does not
@@ -26,6 +27,7 @@ SAYINGS = {  # how each fact is told when it holds, and what may be said when it
     "unbelted": (["The driver wore no seat belt.", "The driver removed the seat belt."], [""]),
     "ran_sign": (["V1 did not stop at the sign."], ["", "V1 stopped at the sign."]),
 }
+WIDE = ("intermediate.dense.weight", "intermediate.dense.bias", "output.dense.weight")
 SCHEMA = Schema(variables={name: Variable(kind="binary") for name in SAYINGS})
 
 
@@ -64,15 +66,26 @@ def test_a_denial_keeps_the_labels_and_an_affirmation_claims_only_its_fact(encod
     np.testing.assert_allclose(drawn.targets.values[1000], plain.targets.values.mean(axis=0), atol=1e-6)
 
 
-@pytest.fixture(scope="module")
-def taught(tmp_path_factory):
-    """The default recipe on the default encoder's first two layers."""
+def first_layers(name):
+    whole = load_pretrained(name)
+    tensors = {key: each for key, each in whole.tensors.items() if not re.match(r"encoder\.layer\.[2-9]", key)}
+    for key in tensors.keys() & {
+        f"encoder.layer.{n}.{part}" for n in (0, 1) for part in WIDE
+    }:  # a third of their units
+        tensors[key] = tensors[key][:512] if "intermediate" in key else tensors[key][:, :512].copy()
+    shape = replace(whole.architecture, num_hidden_layers=2, intermediate_size=512)
+    return replace(whole, architecture=shape, tensors=tensors)
+
+
+@pytest.fixture(scope="module", params=["full", "fast"])
+def taught(tmp_path_factory, request):
+    """The default recipe runs on the default encoder's first two layers."""
     folder = tmp_path_factory.mktemp("taught")
     source = FileSource(tiny.save(pa.Table.from_pylist(reports(2500, 1)), folder / "table.parquet"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "load_pretrained", lambda name: shrink(load_pretrained(name), 2, 512))
+        patch.setattr(training, "load_pretrained", first_layers)
         patch.setattr("joblib.cpu_count", lambda: 1)  # beside other tests, threads only wait for each other
-        training.train(SCHEMA, source, training.Options())[0].save(folder / "bundle")
+        training.train(SCHEMA, source, training.Options(request.param))[0].save(folder / "bundle")
     return calibrant.load(folder / "bundle")
 
 

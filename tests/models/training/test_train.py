@@ -10,7 +10,6 @@ from calibrant_models.errors import UserError
 from calibrant_models.network import Network
 from calibrant_models.schema import MULTILINGUAL_ENCODER, Columns, Schema
 from calibrant_models.scoring import Model
-from calibrant_models.training import finetune
 from calibrant_models.training.targets import Targets
 from calibrant_models.training.train import Options, train
 from tests.support import tiny
@@ -38,15 +37,12 @@ def mean_score(bundle, name):
 @pytest.mark.parametrize(
     ("mode", "loss"), [("frozen", "log"), ("frozen", "brier"), ("full", "log"), ("full", "brier"), ("fast", "log")]
 )
-def test_each_recipe_learns_and_is_calibrated(fit, mode, loss, tmp_path, monkeypatch):
-    monkeypatch.setattr(finetune, "LEAST_STEPS", 1)
-    monkeypatch.setattr("joblib.cpu_count", lambda: 1)  # beside other tests, threads only wait for each other
-    deep = tiny.write_encoder(tmp_path / "deep", layers=3)
+def test_each_recipe_learns_and_is_calibrated(fit, mode, loss, tmp_path, brief_training):
     unlabelled = FileSource(tiny.save(synthetic_reports(200, 5).select(["text"]), tmp_path / "more.csv"))
-    bundle, evaluation = fit(reports(2000), mode=mode, loss=loss, encoder=str(deep), unlabelled=unlabelled)
+    bundle, evaluation = fit(reports(2000), mode=mode, loss=loss, unlabelled=unlabelled)
     assert evaluation.macro_auc > 0.68 and evaluation.bundle == bundle.id
     assert mean_score(bundle, "speeding") == pytest.approx(0.25, abs=0.04)
-    assert bundle.encoder.architecture.num_hidden_layers == (2 if mode == "fast" else 3)
+    assert ("teacher" in bundle.figures["training"]) == (mode == "fast")
     assert bundle.figures["training"]["cross_fitted"] == (mode == "frozen")
 
 
