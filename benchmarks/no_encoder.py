@@ -1,4 +1,4 @@
-"""Scoring with stored logits in place of the tokenizer and encoder, to time everything else."""
+"""Scoring with stored logits in place of the encoder, to time everything else."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from calibrant_models.bundle import load_bundle
 from calibrant_models.network import Encoded
 from calibrant_models.scoring import Model
 
-PRELUDE = "import benchmarks.no_encoder as n, calibrant_stream.scorer.serving as s; s.Network = n.StoredLogits"
+PRELUDE = "import benchmarks.no_encoder as n, calibrant_stream.scorer.serving as s; s.Network = n.TokenizerOnly"
 
 
 class StoredLogits:
@@ -15,9 +15,18 @@ class StoredLogits:
 
     def encode(self, texts):
         rows = len(texts)
-        return Encoded(
-            None, self._logits[np.arange(rows) % len(self._logits)], np.zeros(rows, np.int8), np.zeros(rows, bool)
-        )
+        logits = self._logits[np.arange(rows) % len(self._logits)]
+        return Encoded(None, logits, np.zeros(rows, np.int8), np.zeros(rows, bool))
+
+
+class TokenizerOnly(StoredLogits):
+    def __init__(self, bundle, backend=None):
+        super().__init__(bundle)
+        self._reader = bundle.reader()
+
+    def encode(self, texts):
+        self._reader.read(texts)
+        return super().encode(texts)
 
 
 def model_without_encoder(path):

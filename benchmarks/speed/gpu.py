@@ -26,6 +26,7 @@ def gpu(bundles):
         for backend in ("tensorrt", "torch-cuda"):
             try:
                 contenders[backend] = calibrant.load(bundles.default, backend=backend).score
+                contenders[f"{backend}, --fast"] = calibrant.load(bundles.fast, backend=backend).score
             except calibrant.UserError as error:
                 print(f"{error}\n")
         rates = {}

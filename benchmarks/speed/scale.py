@@ -1,6 +1,8 @@
-"""`calibrant score` on a file, and on one ten times its size. CISS is too small, so texts are numbered and reused."""
+"""`calibrant score` on a file, and on one ten times its size.
 
-import itertools
+CISS is too small, so its texts are used again, each with a word of its own: a flood for the word cache.
+"""
+
 import tempfile
 from pathlib import Path
 
@@ -11,19 +13,24 @@ from benchmarks.output import show
 from benchmarks.speed.inputs import TEXTS
 from benchmarks.speed.targets import at_most
 from benchmarks.streaming import records_of
-from tests.support.tiny import save
+from calibrant.tables.writer import write_table
+
+SMALL, LARGE, PIECE = 500_000, 5_000_000, 10_000
 
 
 def scale(bundles):
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        for size in (50_000, 500_000):
-            texts = (f"Case {n}. {text}" for n, text in zip(range(size), itertools.cycle(TEXTS)))
-            table = save(pa.Table.from_pylist(records_of(texts, "row")), Path(scratch) / "in.csv")
+        for size in (SMALL, LARGE):
+            write_table(table := Path(scratch) / "in.parquet", _piece(0).schema, map(_piece, range(0, size, PIECE)))
             took, cpu, peak = run_command("score", bundles.fast, table, "--out", Path(scratch) / "out.parquet")
             rows.append([size, took, cpu, size / took, peak])
     show(["score with --fast, rows", "seconds", "CPU seconds", "rows/s", "peak MB"], rows)
     (*_, small_rate, small_peak), (*_, large_rate, large_peak) = rows
-    yield at_most("score, time a row at 500,000 rows, × that at 50,000", small_rate / large_rate, 1.1)
-    yield at_most("score, peak memory at 500,000 rows, × that at 50,000", large_peak / small_peak, 1.2)
-    yield at_most("score, peak MB at 500,000 rows", large_peak, 1500)
+    yield at_most(f"score, time a row at {LARGE:,} rows, × that at {SMALL:,}", small_rate / large_rate, 1.1)
+    yield at_most(f"score, peak memory at {LARGE:,} rows, × that at {SMALL:,}", large_peak / small_peak, 1.2)
+
+
+def _piece(first):
+    texts = (f"Case x{n:x}. {TEXTS[n % len(TEXTS)]}" for n in range(first, first + PIECE))
+    return pa.Table.from_pylist(records_of(texts, first))

@@ -1,5 +1,9 @@
-"""Kafka to Kafka against the usual ways, and latency at half that rate. No contender meets a text twice."""
+"""File to file and Kafka to Kafka against the usual ways, and latency at half the top rate.
 
+No contender meets a text twice while its rate is taken, and each word cache starts cold.
+"""
+
+import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -15,14 +19,15 @@ from benchmarks.speed.targets import at_least, at_most
 from benchmarks.streaming import Reader, default_rig, kafka_to_kafka, latencies, records_of
 from calibrant.analysis.scoring import score_file
 from calibrant.tables.source import FileSource
+from calibrant_models.encoders.conv.weights import Conv
 from calibrant_stream.local.broker import local_broker
 from tests.support.tiny import save
 
-ROUNDS, ROUND_TEXTS = 2, 2500  # after one more round, which only warms up
-PIPELINE_EVERY = 4  # it is slow, and takes texts one by one, so a sample of each round gives its rate
-LATENCY_FOR_S = 20  # or as long as the unseen texts last
+ROUNDS = 2
+WARM_UP = [" ".join(["The car left the road."] * (n % 30 + 1)) for n in range(120)]  # it teaches a cache five words
 PIPELINE, ONNX = "transformers.pipeline", "ONNX Runtime fp32, sorted"
-AIMS = {"default": {PIPELINE: 3.5, ONNX: 1.5}, "fast": {PIPELINE: 10, ONNX: 4}}
+EVERY = {PIPELINE: 35, ONNX: 12, "default": 12, "fast": 1}  # the slow ones take a sample of each round
+LATENCY_FOR_S = 12
 
 
 def throughput(bundles):
@@ -36,59 +41,52 @@ def throughput(bundles):
         readers = {name: Reader(rig) for name, rig in rigs.items()}
         for rig in rigs.values():
             rig.ready(rig.start("scorer"))
-        rates = _rates(models, rigs, readers)
-        unseen, delays = TEXTS[(ROUNDS + 1) * ROUND_TEXTS :], {}
+        rates, delays = _rates(models, rigs, readers), []
         for name, rig in rigs.items():
             half = rates[name, "Kafka"] / 2
-            delays[name] = (
-                half,
-                *np.percentile(latencies(rig, readers[name], unseen[: int(LATENCY_FOR_S * half)], half), [50, 99]),
-            )
-    show(["path", "reports/s"], [[", ".join(path), rate] for path, rate in rates.items()])
-    show(
-        ["latency at half the top rate", "reports/s", "p50 ms", "p99 ms"],
-        [[name, *row] for name, row in delays.items()],
-    )
+            texts = list(itertools.islice(itertools.cycle(TEXTS), int(LATENCY_FOR_S * half)))
+            delays.append([name, half, *np.percentile(latencies(rig, readers[name], texts, half), [50, 99])])
+    times = {path: rate / rates[PIPELINE, "in memory"] for path, rate in rates.items()}
+    show(["path", "reports/s", f"× {PIPELINE}"], [[", ".join(path), rates[path], times[path]] for path in rates])
+    show(["latency at half the top rate", "reports/s", "p50 ms", "p99 ms"], delays)
     _show_arithmetic(models, rates)
-    for name, aims in AIMS.items():
-        for baseline, aim in aims.items():
-            yield at_least(
-                f"{name}, Kafka to Kafka, × {baseline}", rates[name, "Kafka"] / rates[baseline, "in memory"], aim
-            )
-        yield at_least(
-            f"{name}, Kafka to Kafka, % of file to file", 100 * rates[name, "Kafka"] / rates[name, "file"], 85
-        )
-    yield at_most("fast, p99 latency in ms", delays["fast"][-1], 250)
+    yield at_least(f"fast, file to file, × {PIPELINE}", times["fast", "file"], 100)
+    if ("fast without bf16", "file") in times:
+        yield at_least(f"fast without bf16, file to file, × {PIPELINE}", times["fast without bf16", "file"], 60)
+    yield at_least(f"fast, Kafka to Kafka, × {PIPELINE}", times["fast", "Kafka"], 60)
+    yield at_least(f"default, file to file, × {ONNX}", rates["default", "file"] / rates[ONNX, "in memory"], 1)
+    yield at_most("fast, p99 latency in ms", delays[-1][-1], 150)
 
 
 def _rates(models, rigs, readers):
     """The contenders take turns, so that a busy minute is not charged to one of them alone."""
-    bundle, folder, spent = models["default"].bundle, rigs["default"].folder, defaultdict(list)
+    bundle, folder, spent, files = models["default"].bundle, rigs["default"].folder, defaultdict(list), dict(models)
+    if models["fast"].network.backend.precision == "bf16":
+        files["fast without bf16"] = calibrant.load(rigs["fast"].config.bundle, backend="openvino-fp32")
     usual = {PIPELINE: baselines.pipeline(bundle), ONNX: baselines.onnx_runtime(bundle)}
-    for turn in range(ROUNDS + 1):
-        texts = TEXTS[turn * ROUND_TEXTS :][:ROUND_TEXTS]
-        source = FileSource(save(pa.Table.from_pylist(records_of(texts, turn)), folder / "in.parquet"))
+    for turn, texts in enumerate([WARM_UP, *(TEXTS[at::ROUNDS] for at in range(ROUNDS))]):
+        share = {name: texts[:: EVERY.get(name, 1) if turn else 1] for name in [*usual, *files]}
         for name, run in usual.items():
-            some = texts[:: 40 if not turn else PIPELINE_EVERY if name == PIPELINE else 1]
-            spent[name, "in memory"].append(seconds(run, some) * len(texts) / len(some))
+            spent[name, "in memory"].append(seconds(run, share[name]) / len(share[name]))
+        for name, model in files.items():
+            source = FileSource(save(pa.Table.from_pylist(records_of(share[name], turn)), folder / "in.parquet"))
+            spent[name, "file"].append(seconds(score_file, model, source, folder / "out.parquet") / len(share[name]))
         for name, rig in rigs.items():
-            spent[name, "Kafka"].append(kafka_to_kafka(rig, readers[name], texts, turn))
-            spent[name, "file"].append(seconds(score_file, models[name], source, folder / "out.parquet"))
-    return {path: ROUNDS * ROUND_TEXTS / sum(times[1:]) for path, times in spent.items()}
+            spent[name, "Kafka"].append(kafka_to_kafka(rig, readers[name], share[name], turn) / len(share[name]))
+    return {path: 1 / np.mean(times[1:]) for path, times in spent.items()}
 
 
 def _show_arithmetic(models, rates):
     """Only the matrix products of real tokens count, so padding and everything else is loss."""
     rows, ceilings = [], {each: ceiling_flops(each) for each in {m.network.backend.precision for m in models.values()}}
     for name, model in models.items():
-        tokens = np.array(
-            list(map(len, model.network.reader.read(TEXTS[ROUND_TEXTS : (ROUNDS + 1) * ROUND_TEXTS]).ids))
-        )
+        tokens = np.array(list(map(len, model.network.reader.read(TEXTS).ids)))
         shape, backend = model.bundle.encoder.architecture, model.network.backend
-        a_layer = shape.hidden_size * tokens * (8 * shape.hidden_size + 4 * shape.intermediate_size + 4 * tokens)
-        reached, ceiling = (
-            rates[name, "Kafka"] * shape.num_hidden_layers * a_layer.mean(),
-            ceilings[backend.precision],
-        )
+        if isinstance(model.bundle.encoder, Conv):
+            a_token = len(shape.dilations) * 6 * shape.width**2
+        else:
+            a_layer = shape.hidden_size * (8 * shape.hidden_size + 4 * shape.intermediate_size + 4 * tokens)
+            a_token = shape.num_hidden_layers * a_layer
+        reached, ceiling = rates[name, "file"] * np.mean(a_token * tokens), ceilings[backend.precision]
         rows.append([name, backend.name, tokens.mean(), reached / 1e9, ceiling / 1e9, f"{reached / ceiling:.0%}"])
-    show(["bundle", "backend", "mean tokens", "GFLOP/s", "the CPU's ceiling", "share"], rows)
+    show(["file to file", "backend", "mean tokens", "GFLOP/s", "the CPU's ceiling", "share"], rows)

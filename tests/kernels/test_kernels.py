@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+from aiokafka import partitioner
 from scipy.special import expit, logit, softmax
 
 from calibrant_kernels.bins import binned_sums
 from calibrant_kernels.decisions import draw, least_cost
 from calibrant_kernels.detectors import RIVAL_SHIFTS, RIVAL_SLOPES, first_alarm, log_evidence
+from calibrant_kernels.hashes import murmur2
 from calibrant_kernels.likelihood import partial_log_loss
 from calibrant_kernels.maps import affine_probabilities, class_log_odds, lookup
 from calibrant_kernels.tokens import pack, pooled_layer
@@ -112,3 +114,9 @@ def test_packing_keeps_each_text_whole_and_apart_and_pooling_reads_it_back():
         pooled = np.array([np.r_[table[text].mean(axis=0), table[text].max(axis=0)] for text in texts[own]])
         found = pooled_layer(table[ids], starts[own], lengths[own], weight, bias)
         np.testing.assert_allclose(found, np.maximum(pooled @ weight.T + bias, 0), atol=1e-5)
+
+
+def test_keys_hash_as_kafkas_clients_hash_them():
+    keys = [np.random.default_rng(n).bytes(n % 23) for n in range(500)]
+    found = murmur2(np.frombuffer(b"".join(keys), np.uint8), np.cumsum(list(map(len, keys))))
+    assert found.tolist() == [partitioner.murmur2(key) & 0x7FFFFFFF for key in keys]

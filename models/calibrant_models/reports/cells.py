@@ -83,7 +83,7 @@ def parse_id(cell: Any) -> str:
     text = (parse_text(cell) or "").strip()
     if not text or len(text) > MOST_ID_CHARACTERS:
         raise BadCell(f"is no id. Give every report one, of at most {MOST_ID_CHARACTERS} characters")
-    if text.isalnum():
+    if text.isalnum() or not text[0].isdigit():
         return text
     if ROUNDED_ID.fullmatch(text):
         raise BadCell("is an id that a spreadsheet has rounded. Export the ids again, from a column formatted as text")

@@ -26,6 +26,7 @@ EXCEL_1990 = 32_874  # a smaller count of days is as likely to be SAS's or Unix'
 MS_1980 = 3.2e11  # a smaller count of 12 digits is more likely a date and time run together
 NUMBER = re.compile(r"\d+(\.\d*)?|\d{5},\d+")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?!\d)")
+PLAIN_UTC = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,6})?Z", re.ASCII)
 YEAR_LAST = re.compile(r"(\d{1,2})([-/. ]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?!\d)(.*)")
 YEAR_FIRST = re.compile(r"(\d{4}) ?[-/.年] ?(\d{1,2})(?:(?: ?[-/.月] ?(\d{1,2})日?)|月)?(?![\d])(.*)")
 MONTH_BY_NAME = re.compile(r"^(\d{1,2})-?([A-Za-z]{3})-?(\d{4}|\d\d)(?:[: ]|$)")  # as SAS and Oracle write
@@ -60,6 +61,8 @@ def parse_time(cell: Any, order: DateOrder | None = None, layout: str | None = N
     if is_missing(cell):
         return None
     try:
+        if not layout and type(cell) is str and PLAIN_UTC.fullmatch(cell):  # what most producers send
+            return datetime.fromisoformat(cell)
         if isinstance(cell, datetime):
             time = cell
         elif isinstance(cell, date):

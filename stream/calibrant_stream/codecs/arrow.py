@@ -1,40 +1,67 @@
 """An Arrow table as JSON objects or as Parquet, alike for topics and for files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from calibrant_kernels.arrays import Floats
+
 ROW_GROUP_ROWS = 16_384
+COMMA = ord(",")
 OPTIONS = orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z
 
 
 def json_rows(table: pa.Table) -> list[bytes]:
-    names, record, lines = table.column_names, dict[str, Any](), []
-    for row in zip(*(_values(column.combine_chunks()) for column in table.columns), strict=True):
-        record.update(zip(names, row, strict=True))  # a new dict would grow several times over
-        lines.append(_trimmed(orjson.dumps(record, option=OPTIONS)))
-    return lines
+    """orjson writes the values, a column at a time, and Arrow joins them. No Python object is made for a float."""
+    if not len(table):
+        return []
+    floats = [column.to_numpy() for column in table.flatten().columns if pa.types.is_float64(column.type)]
+    written = _floats(np.concatenate([np.zeros(1), *floats]))
+    columns = (written.slice(1 + at * len(table), len(table)) for at in range(len(floats)))
+    return list(
+        _objects(table.column_names, [each.combine_chunks() for each in table.columns], columns).to_numpy(
+            zero_copy_only=False
+        )
+    )
 
 
-def _trimmed(dumped: bytes) -> bytes:
-    """orjson's result holds on to a buffer of some ten times its length."""
-    return memoryview(dumped).tobytes()
+def _objects(names: Sequence[str], arrays: Sequence[pa.Array], floats: Iterator[pa.Array]) -> pa.Array:
+    """Every value is written with a comma after it. `floats` has those of each float column in turn."""
+    pieces = []
+    for name, array in zip(names, arrays, strict=True):
+        if pa.types.is_float64(array.type):
+            values = next(floats)
+        elif pa.types.is_struct(array.type):
+            inner = _joined([_objects(array.type.names, array.flatten(), floats), b","])
+            values = pc.if_else(array.is_valid(), inner, _scalar(b"null,")) if array.null_count else inner
+        else:
+            cells = array.to_pylist() if array.null_count else array.to_numpy(zero_copy_only=False).tolist()
+            values = pa.array([orjson.dumps(cell, option=OPTIONS) + b"," for cell in cells], pa.large_binary())
+        pieces += [orjson.dumps(name) + b":", values]
+    return _joined([b"{", *pieces[:-1], pc.binary_slice(pieces[-1], 0, -1), b"}"])
 
 
-def _values(array: pa.Array) -> list[Any]:
-    kind = array.type
-    if pa.types.is_struct(kind):
-        rows = zip(*map(_values, array.flatten()), strict=True)
-        names, valid = kind.names, _values(array.is_valid())
-        return [dict(zip(names, row, strict=True)) if ok else None for row, ok in zip(rows, valid, strict=True)]
-    if pa.types.is_integer(kind) and array.null_count:
-        return list(array.to_pylist())
-    # Far faster than to_pylist. A null float becomes NaN, which orjson writes as null.
-    return list(array.to_numpy(zero_copy_only=False).tolist())
+def _floats(values: Floats) -> pa.Array:
+    """A null float has become NaN, which orjson writes as null."""
+    text = np.frombuffer(orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY), np.uint8)[1:].copy()
+    text[-1] = COMMA
+    offsets = np.r_[0, np.flatnonzero(text == COMMA) + 1]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), [None, pa.py_buffer(offsets), pa.py_buffer(text)])
+
+
+def _joined(pieces: Sequence[bytes | pa.Array]) -> pa.Array:
+    return pc.binary_join_element_wise(*(_scalar(each) if isinstance(each, bytes) else each for each in [*pieces, b""]))
+
+
+@lru_cache(4096)
+def _scalar(text: bytes) -> pa.Scalar:
+    return pa.scalar(text, pa.large_binary())
 
 
 def write_parquet(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:

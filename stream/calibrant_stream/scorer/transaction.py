@@ -4,11 +4,12 @@ import asyncio
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
 from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.errors import IllegalOperation, KafkaError, OffsetMetadataTooLargeError
-from aiokafka.partitioner import murmur2
 from aiokafka.structs import RecordMetadata
 
+from calibrant_kernels.hashes import murmur2
 from calibrant_models.errors import UserError
 from calibrant_stream.codecs.records import MOST_RECORD_BYTES, Outgoing, cut_to
 from calibrant_stream.config import Kafka, TopicKind
@@ -87,8 +88,10 @@ class Committer:
         """Whole batches at a time, partitioned by key as the Java client does."""
         by_partition, sent = defaultdict(list), []
         spread = self._topics[kind].partitions if records and kind != "progress" else 1
-        for record in records:
-            by_partition[(murmur2(record.key) & 0x7FFFFFFF) % spread].append(record)
+        keys = [record.key for record in records]
+        hashes = murmur2(np.frombuffer(b"".join(keys), np.uint8), np.cumsum(list(map(len, keys)), dtype=np.int64))
+        for record, partition in zip(records, (hashes % spread).tolist(), strict=True):
+            by_partition[partition].append(record)
         for partition, own in by_partition.items():
             batches = [new_batch(self._producer, self._limits[kind].batch_bytes)]
             for key, value, headers in own:

@@ -48,7 +48,8 @@ def clean(text: str) -> str:
         text = ESCAPED_BREAK.sub(" ", text)
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).translate(PLAIN_PUNCTUATION)
-    return " ".join(text.split())
+    tidy = text.isprintable() and "  " not in text  # as most are, which is quicker to see than to make so
+    return text.strip() if tidy else " ".join(text.split())
 
 
 def is_null_word(text: str) -> bool:
