@@ -11,7 +11,7 @@ from calibrant_stream.config import Role
 from calibrant_stream.kafka.backlog import Backlog, Lag
 from calibrant_stream.kafka.clients import TRANSIENT_ERRORS
 from calibrant_stream.kafka.cluster import Cluster
-from calibrant_stream.kafka.topics import INPUTS, prepare_topics
+from calibrant_stream.kafka.topics import INPUTS, MissingTopics, prepare_topics
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,9 @@ class RoleWatch:
             self.state = RoleState(unknown_because=f"The monitor lacks the permission Describe on group {group}.")
         except TRANSIENT_ERRORS as error:
             self.state = replace(before, lag=None, unknown_because=f"Kafka does not say: {error!r}.")
+        except MissingTopics:  # as at a first start, so it is not logged
+            self.state = RoleState(unknown_because="Its topic does not exist yet.")
+            return
         except UserError as lack:
             self.state = RoleState(unknown_because=str(lack))
         else:
