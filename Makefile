@@ -9,7 +9,7 @@ demo: $(VENV)/.serving
 	$(BIN)/calibrant demo
 
 test: $(VENV)/.developing
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -ra
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --durations 15 -ra
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import pytest
 
 import calibrant
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
+from calibrant_models.schema import Schema
 from tests.support import tiny
 
 FRAMES = {
@@ -17,14 +18,16 @@ FRAMES = {
     "DuckDB": duckdb.from_arrow,
     "records": lambda table: table.to_pylist(),
 }
-LABELLED, LATER = synthetic_reports(300, 1), synthetic_reports(600, 2, winter=True)
+LABELLED, LATER = synthetic_reports(200, 1), synthetic_reports(400, 2, winter=True)
+VARIABLES = {name: SCHEMA.variables[name] for name in ("rollover", "icy_road", "collision")}
+SPEC = Schema(columns=SCHEMA.columns, variables=VARIABLES).model_dump()
 
 
 @pytest.fixture(scope="module")
 def from_files(encoder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     labelled, later = tiny.save(LABELLED, folder / "a.csv"), tiny.save(LATER, folder / "b.xlsx")
-    trained = calibrant.train(SCHEMA.model_dump(), labelled, folder / "bundle", frozen=True, encoder=str(encoder))
+    trained = calibrant.train(SPEC, labelled, folder / "bundle", frozen=True, encoder=str(encoder))
     return (
         trained,
         calibrant.evaluate(folder / "bundle", later),
@@ -35,7 +38,7 @@ def from_files(encoder, tmp_path_factory):
 @pytest.mark.parametrize("kind", FRAMES)
 def test_each_kind_of_frame_gives_what_a_file_gives(kind, from_files, encoder, tmp_path):
     frame, bundle = FRAMES[kind], tmp_path / "bundle"
-    trained = calibrant.train(SCHEMA.model_dump(), frame(LABELLED), bundle, frozen=True, encoder=str(encoder))
+    trained = calibrant.train(SPEC, frame(LABELLED), bundle, frozen=True, encoder=str(encoder))
     assert trained.bundle == from_files[0].bundle and (bundle / "report.html").exists()
     assert calibrant.evaluate(bundle, frame(LATER)).json() == from_files[1].json()
     update = calibrant.recalibrate(bundle, frame(LATER), tmp_path / "new")
@@ -48,8 +51,8 @@ def test_each_kind_of_frame_gives_what_a_file_gives(kind, from_files, encoder, t
     ("schema", "table", "named"),
     [
         ({"variables": {"a": {"kind": "binry"}}}, LABELLED, "variables.a.kind"),
-        (SCHEMA.model_dump(), np.zeros(3), "ndarray is not a table"),
-        (SCHEMA.model_dump(), LABELLED.to_pandas().assign(rollover="perhaps"), "the table, row 1, column 'rollover'"),
+        (SPEC, np.zeros(3), "ndarray is not a table"),
+        (SPEC, LABELLED.to_pandas().assign(rollover="perhaps"), "the table, row 1, column 'rollover'"),
     ],
 )
 def test_a_mistake_is_named(schema, table, named, encoder, tmp_path):

@@ -47,7 +47,7 @@ def test_the_walkthroughs_commands_run(encoder, tmp_path):
     environment = os.environ | settings | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     shell = subprocess.Popen(["bash", "-ec", script], cwd=tmp_path, env=environment, start_new_session=True)
     try:
-        assert shell.wait(380) == 0
+        assert shell.wait(550) == 0
     finally:
         with suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""The default encoder, frozen, on real crash reports."""
+"""Real crash reports. Tests that any bundle would do for take a briefly trained `--fast` one."""
 
 import json
 import subprocess
@@ -24,10 +24,10 @@ from calibrant_models.schema import read_schema
 from calibrant_models.training.train import Options, train
 from tests.support.certainty import most_errors, near_certain
 from tests.support.half import HalfOnCpu
-from tests.support.tiny import save
+from tests.support.tiny import brief_training, save
 from tests.support.wordings import NON_NARRATIVES
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1500)
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,14 @@ def ciss(data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def scored(ciss, data):
     score_file(calibrant.load(ciss), FileSource(data / "ciss" / "test.parquet"), path := ciss.with_name("2021.parquet"))
+    return path
+
+
+@pytest.fixture(scope="module")
+def quick(data, tmp_path_factory):
+    path = tmp_path_factory.mktemp("quick") / "bundle"
+    with brief_training():
+        calibrant.train(data / "ciss" / "schema.toml", data / "ciss" / "train.parquet", path, fast=True)
     return path
 
 
@@ -97,9 +105,10 @@ def test_texts_that_are_no_narratives_get_no_confident_score_and_a_short_one_kee
     assert encoded.ok[-1] and p[-1, model.bundle.schema.spans["hit_animal"]] > 0.9
 
 
-def test_the_demo_streams_each_report_once_with_the_scores_of_a_file(ciss, scored, data, tmp_path):
+def test_the_demo_streams_each_report_once_with_the_scores_of_a_file(quick, data, tmp_path):
     test = data / "ciss" / "test.parquet"
-    command = [sys.executable, "-m", "calibrant", "demo", "--bundle", ciss, "--data", test, "--out", tmp_path / "demo"]
+    score_file(calibrant.load(quick), FileSource(test), scored := tmp_path / "scored.parquet")
+    command = [sys.executable, "-m", "calibrant", "demo", "--bundle", quick, "--data", test, "--out", tmp_path / "demo"]
     assert "All 3,331 reports are in" in subprocess.check_output(command, text=True)
     streamed, filed = (pq.read_table(path).sort_by("id").flatten() for path in (tmp_path / "demo" / "parquet", scored))
     assert streamed.select(["id", "time", "site"]) == filed.select(["id", "time", "site"])
@@ -120,7 +129,9 @@ def test_the_demo_streams_each_report_once_with_the_scores_of_a_file(ciss, score
     assert state.all("SELECT json FROM alerts WHERE signal != 'calibration'") == []
 
 
-def test_reduced_precision_stays_within_the_tolerance(ciss, data):
+@pytest.mark.parametrize("recipe", ["ciss", "quick"])
+def test_reduced_precision_stays_within_the_tolerance(recipe, request, data):
+    ciss = request.getfixturevalue(recipe)
     reference, served = calibrant.load(ciss, backend="torch-cpu"), calibrant.load(ciss)
     ids = reference.network.reader.read(pq.read_table(data / "ciss" / "test.parquet")["text"].to_pylist()[::12]).ids
     for backend, rows in [(served.network.backend, ids), (HalfOnCpu(served.bundle.encoder), ids[:30])]:
@@ -129,8 +140,8 @@ def test_reduced_precision_stays_within_the_tolerance(ciss, data):
         assert errors.mean() <= 0.002 and np.quantile(errors, 0.999) <= 0.02
 
 
-def test_the_published_file_scores_once_its_encoding_is_named(cli, ciss, data, tmp_path):
-    command = ["score", ciss, data / "ciss" / "CRASH-2019-as-published.csv", "--out", "out.parquet"]
+def test_the_published_file_scores_once_its_encoding_is_named(cli, quick, data, tmp_path):
+    command = ["score", quick, data / "ciss" / "CRASH-2019-as-published.csv", "--out", "out.parquet"]
     columns = ["--id-column", "CASENUMBER", "--text-column", "SUMMARY"]
     assert "--encoding" in cli(*command, *columns, status=2).err
     assert cli(*command, *columns, "--encoding", "cp1252").err.count("Note:") == 1

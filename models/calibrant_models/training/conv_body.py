@@ -18,10 +18,7 @@ from calibrant_models.encoders.conv.in_torch import Convolutions
 from calibrant_models.encoders.conv.weights import Architecture, Conv
 from calibrant_models.training.finetune import Body, Schedule, as_array
 
-# It goes on learning negation after plain reports have stopped showing any gain, so the last epoch is kept.
-SCHEDULE = Schedule(
-    "Training", epochs=10, least_steps=500, most_epochs=30, batch_rows=32, learning_rate=2e-3, keep_last=True
-)
+SCHEDULE = Schedule("Training", epochs=10, least_steps=500, most_epochs=30, batch_rows=32, learning_rate=2e-3)
 TAUGHT_EPOCHS = 14
 EMPHASIS = 2.0  # it knows no language to begin with, so it needs more examples of negation
 WIDTH, DILATIONS, HIDDEN_SIZE = 128, (1, 2, 4), 256

@@ -38,7 +38,7 @@ class Recipes:
     def fine_tune(self, pretrained: Bert) -> tuple[Encoder, Head]:
         from calibrant_models.training.bert_body import BertBody, schedule_for  # `--fast` does without transformers
 
-        task = self._task(self._examples(Part.TRAIN), 1)
+        task = self._task(self._augmenter(), self._examples(Part.TRAIN), 1)
         return finetune(partial(BertBody, pretrained), self._bias(), task, schedule_for(pretrained))
 
     def fast(self, words: Words, teacher: Bundle | None, unlabelled: Sequence[str]) -> tuple[Encoder, Head]:
@@ -46,7 +46,9 @@ class Recipes:
         if teacher:
             examples = self._taught(examples, teacher, unlabelled)
             schedule = replace(schedule, stage="Distilling", epochs=conv_body.TAUGHT_EPOCHS)
-        task = self._task(examples, conv_body.EMPHASIS)
+        # It goes on learning negation after plain reports have stopped showing any gain.
+        schedule = replace(schedule, keep_last=(augmenter := self._augmenter()).teaches_negation)
+        task = self._task(augmenter, examples, conv_body.EMPHASIS)
         return finetune(partial(conv_body.ConvBody, words, examples.ids), self._bias(), task, schedule)
 
     def _taught(self, labelled: Examples, teacher: Bundle, unlabelled: Sequence[str]) -> Examples:
@@ -66,8 +68,10 @@ class Recipes:
         embeddings = (embeddings - np.nanmean(embeddings, axis=0)) / np.sqrt(np.nanvar(embeddings, axis=0).mean())
         return Examples([*labelled.ids, *(ids for _, ids in more)], Targets(values, known), embeddings)
 
-    def _task(self, examples: Examples, emphasis: float) -> Task:
-        augmenter = Augmenter(self.schema, self.reader, self._texts(), self._examples(Part.TRAIN), self.seed)
+    def _augmenter(self) -> Augmenter:
+        return Augmenter(self.schema, self.reader, self._texts(), self._examples(Part.TRAIN), self.seed)
+
+    def _task(self, augmenter: Augmenter, examples: Examples, emphasis: float) -> Task:
         draw_epoch = partial(augmenter.epoch, examples, emphasis)
         return Task(self.schema, draw_epoch, self._examples(Part.VALIDATION), self.loss, self.seed, self.progress)
 

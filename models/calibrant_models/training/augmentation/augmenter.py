@@ -48,6 +48,10 @@ class Augmenter:
         self._words = [*self._neutral, *np.flatnonzero(self._telling).tolist()]
         self._at_large = np.cumsum(reader.language.frequencies * ~self._telling).tolist()
 
+    @property
+    def teaches_negation(self) -> bool:
+        return bool(self._facts)
+
     def epoch(self, examples: Examples, emphasis: float = 1.0) -> Examples:
         """A fresh draw. `examples` begin with the training reports, and may have other targets than the labels.
 
