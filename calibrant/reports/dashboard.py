@@ -4,7 +4,7 @@ import asyncio
 import base64
 import hashlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Literal
@@ -29,6 +29,7 @@ SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode(
 class Condition:
     words: str
     tone: Literal["good", "warn", "bad"]
+    detail: str = ""
 
 
 class Dashboard:
@@ -76,9 +77,9 @@ class Dashboard:
         if endpoints.trouble:
             return Condition("waiting for its file", "bad") if role == "monitor" else Condition("unknown", "warn")
         if not endpoints.connected or not state.lag:
-            return Condition(f"unknown. {state.unknown_because}" if state.unknown_because else "unknown", "warn")
+            return Condition("unknown", "warn", state.unknown_because or "")
         if state.lag.hanging:
-            return Condition(f"held up. {state.lag.hanging[0].describe()}", "bad")
+            return Condition("held up", "bad", state.lag.hanging[0].describe())
         if state.stopped_since:
             return Condition(
                 f"stopped since {moment(state.stopped_since)}{'' if state.seen_running else ' or earlier'}", "bad"
@@ -90,14 +91,14 @@ class Dashboard:
     def _headline(self, conditions: dict[Role, Condition]) -> Condition:
         monitor, endpoints = self._monitor, self._monitor.context.endpoints
         if endpoints.trouble:
-            return Condition(endpoints.trouble, "bad")
+            return Condition("The monitor is waiting for its file", "bad", endpoints.trouble)
         if not endpoints.connected:
-            return Condition(f"Kafka unreachable since {moment(endpoints.last_connected)}: {endpoints.outage}", "bad")
+            return Condition(f"Kafka unreachable since {moment(endpoints.last_connected)}", "bad", endpoints.outage)
         for tone in ("bad", "warn"):
             for role, condition in conditions.items():
                 if condition.tone == tone:
-                    subject = f"The {role}'s state" if condition.words.startswith("unknown") else f"The {role}"
-                    return Condition(f"{subject} is {condition.words}", condition.tone)
+                    subject = f"The {role}'s state" if condition.words == "unknown" else f"The {role}"
+                    return replace(condition, words=f"{subject} is {condition.words}")
         lag = monitor.roles["scorer"].lag
         flowing = any(point.records_per_s for point in list(monitor.flow) if time.time() - point.time < IDLE_AFTER_S)
         return Condition("Scoring" if flowing or (lag and lag.offsets) else "Idle: no report is waiting", "good")
