@@ -1,7 +1,5 @@
 """What the smaller encoder costs on the 2021 reports, beside two cheaper classifiers."""
 
-from model2vec.distill import distill
-
 import calibrant
 from benchmarks.ciss import DATA, SCHEMA, labelled
 from benchmarks.measuring import seconds
@@ -24,6 +22,8 @@ def accuracy(bundles):
 
 def cheaper(bundles):
     """Each with logistic regression. Their rates are of the features alone, from texts in memory."""
+    from model2vec.distill import distill  # no test needs it, so it is in no extra
+
     train, test, model, rows = labelled("train"), labelled("test"), calibrant.load(bundles.fast), []
     static, vectorizer = distill(SCHEMA.text.encoder, pca_dims=256), tf_idf(SCHEMA).fit(train.reports.texts)
     for name, features, penalty in (("model2vec", static.encode, 100), ("TF-IDF", vectorizer.transform, 10)):
