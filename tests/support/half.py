@@ -1,6 +1,7 @@
 """The FP16 graph, run on the CPU with every intermediate value rounded to FP16."""
 
 import numpy as np
+import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from scipy.special import erf
@@ -15,6 +16,14 @@ class MatMul(OpRun):
         return ((a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype),)
 
 
+class Conv(OpRun):
+    """Of one dimension, and likewise."""
+
+    def _run(self, x, weight, bias, dilations, pads, **_):
+        wide = (torch.tensor(each.astype(np.float32)) for each in (x, weight, bias))
+        return (torch.conv1d(*wide, padding=pads[0], dilation=dilations[0]).numpy().astype(x.dtype),)
+
+
 class Erf(OpRun):
     def _run(self, x):
         return (erf(x.astype(np.float32)).astype(x.dtype),)
@@ -25,7 +34,7 @@ class HalfOnCpu:
 
     def __init__(self, weights):
         self.encoder = weights
-        self._graph = ReferenceEvaluator(weights.graph(half=True), new_ops=[MatMul, Erf])
+        self._graph = ReferenceEvaluator(weights.graph(half=True), new_ops=[MatMul, Conv, Erf])
 
     def run(self, batches, reduce):
         return [

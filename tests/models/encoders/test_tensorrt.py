@@ -26,7 +26,7 @@ cudart = pytest.importorskip("cuda.bindings.runtime")
 def test_the_graph_is_fp16_but_for_its_norms_and_its_output(either_model):
     graph = onnx.shape_inference.infer_shapes(either_model.bundle.encoder.graph(half=True), strict_mode=True).graph
     types = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
-    heavy = [node for node in graph.node if node.op_type in ("MatMul", "Softmax")]
+    heavy = [node for node in graph.node if node.op_type in ("MatMul", "Conv", "Softmax")]
     assert {types[node.output[0]] for node in heavy} == {onnx.TensorProto.FLOAT16}
     norms = [node.input[0] for node in graph.node if node.op_type == "LayerNormalization"]
     assert norms and {types[name] for name in [*norms, "embedding"]} == {onnx.TensorProto.FLOAT}

@@ -24,12 +24,12 @@ def has_bf16() -> bool:
 class OpenVinoBackend:
     """One single-threaded stream a core: no core waits for another inside a batch."""
 
-    limits = Limits(384, 64, 16)  # a batch stays in the core's own cache; 16 floats fill a vector register
-
     def __init__(self, encoder: Encoder, *, fp32: bool = False) -> None:
         self.precision = "bf16" if has_bf16() and not fp32 else "fp32"
         self.name = f"openvino ({self.precision})"
         self.encoder = encoder
+        # A batch stays in the core's own cache, and its width fills whole vector registers.
+        self.limits = Limits(384, 64, 16 if has_bf16() else 8)
         cores = joblib.cpu_count()  # respects affinity and container quotas
         core = openvino.Core()
         model, profiles = core.read_model(encoder.graph().SerializeToString()), encoder.profiles(self.limits)
