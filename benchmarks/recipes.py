@@ -89,7 +89,7 @@ def linear_figures(schema, x, train, later_x, later, penalty=10):
     """Logistic regression on any features: macro AUC over the binary variables, and the first other's accuracy."""
     aucs, accuracies = [], []
     for variable, y, truth in zip(schema.variables.values(), train.labels.T, later.labels.T, strict=True):
-        fitted, known = LogisticRegression(C=penalty, max_iter=300).fit(x[y >= 0], y[y >= 0]), truth >= 0
+        fitted, known = LogisticRegression(C=penalty, max_iter=1000).fit(x[y >= 0], y[y >= 0]), truth >= 0
         if variable.binary:
             aucs.append(roc_auc_score(truth[known], fitted.decision_function(later_x[known])))
         else:

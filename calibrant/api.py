@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from calibrant.extras import install_advice
 from calibrant.reports.pages import evaluation_page
 from calibrant.tables.source import FileSource
@@ -115,6 +117,8 @@ def recalibrate(
 def _source(table: Any) -> TableSource:
     if isinstance(table, Location):
         return FileSource(Path(table))
+    if hasattr(table, "__arrow_c_stream__") and not hasattr(table, "columns"):  # a stream, which can be read only once
+        table = pa.table(table)
     return table if isinstance(table, TableSource) else FrameSource(frame=table)
 
 

@@ -15,6 +15,7 @@ class MissingExtra(UserError):
         self.extra = extra
 
 
-def require_extra(extra: str, purpose: str) -> None:
-    if not all(map(importlib.util.find_spec, EXTRA_MODULES[extra])):
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """`modules` are those of the extra's that are needed, if not all."""
+    if not all(map(importlib.util.find_spec, modules or EXTRA_MODULES[extra])):
         raise MissingExtra(extra, purpose)

@@ -51,6 +51,7 @@ def test_each_kind_of_frame_gives_what_a_file_gives(kind, from_files, encoder, t
     ("schema", "table", "named"),
     [
         ({"variables": {"a": {"kind": "binry"}}}, LABELLED, "variables.a.kind"),
+        (SPEC, [row | {"text": {"en": "a", "fr": "b"}} for row in LABELLED.to_pylist()], "'text' holds something"),
         (SPEC, np.zeros(3), "ndarray is not a table"),
         (SPEC, LABELLED.to_pandas().assign(rollover="perhaps"), "the table, row 1, column 'rollover'"),
     ],

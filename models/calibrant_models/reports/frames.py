@@ -154,7 +154,7 @@ def _is_column(values: Any) -> bool:
 
 def _column(name: object, cells: list[Any]) -> pa.Array:
     try:
-        if len({type(cell) for cell in cells if not is_missing(cell)}) <= 1:
+        if len(kinds := {type(cell) for cell in cells if not is_missing(cell)}) <= 1 and dict not in kinds:
             with suppress(pa.ArrowException, OverflowError):
                 return pa.array(cells, from_pandas=True)
         return pa.array(map(parse_text, cells), pa.string())  # mixed types read as a CSV file's would

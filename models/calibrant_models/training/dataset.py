@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from calibrant_kernels.arrays import Bools, Ints
+from calibrant_kernels.arrays import Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.card import output_columns
 from calibrant_models.encoders.text.familiarity import other_language_share
@@ -38,7 +38,7 @@ class Dataset:
 def read_dataset(
     schema: Schema, source: TableSource, reader: TextReader, seed: int, by_time: bool, teacher: Bundle | None = None
 ) -> Dataset:
-    """Rows that the teacher trained on only ever train."""
+    """Rows that the teacher trained on neither calibrate nor test."""
     table = ReportTable(source, schema.columns)
     output_columns(schema, table.kept, None, raw=True)  # names that clash are refused before any training
     for name in schema.variables.keys() - label_columns(table, schema).keys():
@@ -50,20 +50,19 @@ def read_dataset(
     usable = (tokens.status == Status.OK) & (data.labels >= 0).any(axis=1)
     _check_variety(schema, data.labels[usable], source)
     texts = [reader.normalise(text) for text in data.reports.texts]
-    may_hold_out = data.weights > 0
-    if teacher:
-        may_hold_out &= ~_trained_on(teacher, data.reports.texts)
-        if (fresh := int((usable & may_hold_out).sum())) < LEAST_ROWS:
-            raise UserError(
-                f"The teacher trained on all but {fresh} of the random rows of {source.path}, and only the others can "
-                "calibrate and test its student. Add labelled reports that are new to it."
-            )
+    taught = np.isin(fingerprints(texts), teacher.trained_on) if teacher else None
+    if taught is not None and (fresh := int((usable & (data.weights > 0) & ~taught).sum())) < LEAST_ROWS:
+        raise UserError(
+            f"The teacher trained on all but {fresh} of the random rows of {source.path}, and only the others can "
+            "calibrate and test its student. Add labelled reports that are new to it."
+        )
     parts = split(
         duplicate_groups(data.reports.ids, texts),
         usable,
-        may_hold_out,
+        data.weights > 0,
         seed,
         given=np.array(data.chunk.parse(part_column, parse_part)) if part_column else None,
+        taught=taught,
         times=_times(data, source) if by_time else None,
     )
     conflicts = conflict_notes(schema, data.reports.ids, texts, data.labels)
@@ -84,20 +83,23 @@ def read_dataset(
 
 def shared_variables(schema: Schema, teacher: Bundle) -> list[str]:
     theirs = teacher.schema.variables
-    names = [name for name, own in schema.variables.items() if name in theirs and theirs[name].classes == own.classes]
-    if not names:
+    return [name for name, own in schema.variables.items() if name in theirs and theirs[name].classes == own.classes]
+
+
+def check_teacher(schema: Schema, teacher: Bundle) -> None:
+    """Its training reports must not test its student, so they must be recognisable."""
+    theirs = teacher.schema
+    if not shared_variables(schema, teacher):
         raise UserError(
-            f"The teacher has none of the schema's variables, with the same classes. It has {', '.join(theirs)}."
+            f"The teacher has none of the schema's variables, with the same classes. It has {', '.join(theirs.variables)}."
         )
-    return names
-
-
-def _trained_on(teacher: Bundle, texts: Sequence[str | None]) -> Bools:
     if teacher.training.fingerprints is None:
+        raise UserError("The teacher is too old to recognise its training reports. Train it again.")
+    if (len(theirs.columns.text), theirs.text.replace) != (len(schema.columns.text), schema.text.replace):
         raise UserError(
-            "The teacher is too old to recognise its training reports, which must not test its student. Train it again."
+            "The teacher's texts have other columns or replacements, so its training reports cannot be recognised. "
+            "Give the schema the teacher's [columns] text and [text] replace."
         )
-    return np.isin(fingerprints(list(map(teacher.reader().normalise, texts))), teacher.trained_on)
 
 
 def _check_readable(encoder: str, texts: Sequence[str | None], tokens: Tokens) -> None:

@@ -69,20 +69,24 @@ def split(
     seed: int,
     *,
     given: Ints | None = None,
+    taught: Bools | None = None,
     times: Ints | None = None,
 ) -> Parts:
     """About 75/5/10/10, with more for calibration when rows are few. By `times`, the latest rows are held out.
 
     Rows that are not representative only ever train. Parts that `given` lacks are cut from its train rows.
+    Rows that a teacher was `taught` on may validate, but neither calibrate nor test.
     """
     of_row = np.where(usable, Part.TRAIN if given is None else given, Part.UNUSED)
     of_row[usable & ~representative] = Part.TRAIN
+    taught = np.zeros(len(groups), bool) if taught is None else usable & taught
+    of_row[taught & (of_row != Part.VALIDATION)] = Part.TRAIN
     earliest = np.full(groups.max() + 1, Part.UNUSED)
     np.minimum.at(earliest, groups, of_row)
     leaking = usable & (of_row != earliest[groups])
     of_row[leaking] = Part.UNUSED
 
-    pool = (of_row == Part.TRAIN) & ~np.isin(groups, groups[usable & ~representative])
+    pool = (of_row == Part.TRAIN) & ~np.isin(groups, groups[usable & (taught | ~representative)])
     sizes = np.bincount(groups[pool], minlength=len(earliest))
     order = np.random.default_rng(seed).permutation(len(sizes))
     if times is not None:
@@ -104,6 +108,9 @@ def split(
     for part, rows in wanted.items():
         of_row[pool & (before[groups] >= start) & (before[groups] < start + scale * rows)] = part
         start += scale * rows
+    if taught.any() and not (of_row == Part.VALIDATION).any():
+        spare = order[np.isin(order, groups[taught])]
+        of_row[(of_row == Part.TRAIN) & np.isin(groups, spare[: len(spare) // 20 + 1])] = Part.VALIDATION
     if total < LEAST_ROWS or not all((of_row == part).any() for part in Part if part != Part.UNUSED):
         raise UserError(
             f"There are {total} usable labelled rows, of which {int(pool.sum())} may be held out. Training "

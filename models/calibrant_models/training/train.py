@@ -13,7 +13,7 @@ from calibrant_models.bundle import Bundle, HeldOut, TrainingTexts
 from calibrant_models.encoders.bert.weights import Bert, Words, load_pretrained, load_words
 from calibrant_models.encoders.encoder import Backend, embed
 from calibrant_models.encoders.head import Extent
-from calibrant_models.encoders.runtimes.choice import open_backend
+from calibrant_models.encoders.runtimes.choice import RUNTIME_FAILURES, open_backend, successor
 from calibrant_models.encoders.text.familiarity import Vocabulary
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import require_extra
@@ -26,7 +26,7 @@ from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.status import Status
 from calibrant_models.schema import Schema
 from calibrant_models.training.calibrate import calibrate, group_spreads
-from calibrant_models.training.dataset import Dataset, read_dataset, shared_variables
+from calibrant_models.training.dataset import Dataset, check_teacher, read_dataset
 from calibrant_models.training.linear import Fitted, fit_frozen
 from calibrant_models.training.parts import Part
 from calibrant_models.training.targets import Loss
@@ -51,13 +51,15 @@ def train(
     schema: Schema, source: TableSource, options: Options, progress: Progress = silent
 ) -> tuple[Bundle, Evaluation]:
     if options.mode != "frozen":
-        require_extra("train", "Fine-tuning (any training without --frozen)")
+        require_extra(
+            "train", "Fine-tuning (any training without --frozen)", *(["torch"] if options.mode == "fast" else [])
+        )
     name, teacher = options.encoder or schema.text.encoder, options.teacher
     if options.mode == "fast" and options.unlabelled and not teacher:
         ReportTable(options.unlabelled, schema.columns, {}, need_time=False)  # a mistake in it shows before training
         teacher, _ = train(schema, source, replace(options, mode="full"), progress)
     if teacher:
-        shared_variables(schema, teacher)
+        check_teacher(schema, teacher)
     start = load_words(name) if options.mode == "fast" else load_pretrained(name)
     positions = start.positions if isinstance(start, Words) else start.architecture.max_position_embeddings
     schema = schema.model_copy(update={"text": schema.text.for_encoder(name, positions)})
@@ -122,7 +124,14 @@ def train(
 def _embed(backend: Backend, dataset: Dataset, rows: Ints, progress: Progress) -> Floats:
     """With the backend that will serve, so that the calibrators see the logits that they will be given."""
     embeddings = np.zeros((len(dataset.tokens.ids), backend.encoder.architecture.hidden_size), np.float32)
-    embeddings[rows] = np.vstack(in_steps(partial(embed, backend), [dataset.tokens.ids[row] for row in rows], progress))
+    try:
+        embeddings[rows] = np.vstack(
+            in_steps(partial(embed, backend), [dataset.tokens.ids[row] for row in rows], progress)
+        )
+    except RUNTIME_FAILURES:
+        if not (other := successor(backend)):
+            raise
+        return _embed(other, dataset, rows, progress)
     return embeddings
 
 

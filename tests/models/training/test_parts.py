@@ -48,3 +48,12 @@ def test_given_parts_are_kept_and_chosen_rows_only_train():
 def test_too_few_rows_are_refused():
     with pytest.raises(UserError, match="12 usable"):
         split(np.arange(12), *everyone(12), 0)
+
+
+@pytest.mark.parametrize("own", [[0] * 140 + [1] * 20, [0] * 160])
+def test_a_student_keeps_the_given_parts_that_its_teacher_held_out(own):
+    given, everyone = np.array(own + [2] * 20 + [3] * 20), np.ones(200, bool)
+    parts = split(np.arange(200), everyone, everyone, 0, given=given, taught=given < 2)
+    assert parts.rows(Part.CALIBRATION, Part.TEST).tolist() == list(range(160, 200)) and len(
+        parts.rows(Part.VALIDATION)
+    )

@@ -19,7 +19,7 @@ import safetensors
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.encoders.encoder import Backend, Encoder, Limits, Profile, Shape
-from calibrant_models.errors import UserError
+from calibrant_models.errors import UserError, require_extra
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
 MOST_PARAMETERS = 500_000_000  # an ONNX graph holds 2 GiB
@@ -76,6 +76,7 @@ class Bert(Encoder):
         return build_graph(self, half=half)
 
     def in_torch(self, device: str, *, half: bool) -> Callable[[Ints, Ints], Any]:
+        require_extra("train", "Running a transformer in torch")
         from calibrant_models.encoders.bert.in_torch import pooled, torch_bert
 
         bert = torch_bert(self).to(device)

@@ -22,12 +22,12 @@ def open_backend(name: str, encoder: Encoder, check: Callable[[Backend], object]
     for candidate in preferred:
         try:
             return _checked(candidate, encoder, check)
-        except (UserError, *RUNTIME_FAILURES) as error:
+        except Exception as error:  # TensorRT raises even TypeError when it cannot set up CUDA
             log.warning("Passing over the %s backend: %s", candidate, error)
     return _checked(last, encoder, check)
 
 
-def successor(failed: Backend, check: Callable[[Backend], object]) -> Backend | None:
+def successor(failed: Backend, check: Callable[[Backend], object] | None = None) -> Backend | None:
     """What `auto` goes on with when a GPU backend fails in mid-run."""
     return (
         open_backend("openvino" if has_openvino() else "torch-cpu", failed.encoder, check)
@@ -74,7 +74,7 @@ def _open(name: str, encoder: Encoder) -> Backend:
 
         return OpenVinoBackend(encoder, fp32=name.endswith("fp32"))
     if name in ("torch", "torch-cuda", "torch-cpu"):
-        require_extra("train", f"The {name} backend")
+        require_extra("train", f"The {name} backend", "torch")
         from calibrant_models.encoders.runtimes.torch_backend import TorchBackend
 
         return TorchBackend(encoder, cuda=name == "torch-cuda" or (name == "torch" and _has_cuda_driver()))
