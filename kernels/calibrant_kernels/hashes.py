@@ -15,7 +15,7 @@ def murmur2(data: Ints, ends: Ints) -> Ints:
     for key, end in enumerate(ends):
         h, tail = SEED ^ (end - start), end - (end - start) % 4
         for at in range(start, tail, 4):
-            k = 0
+            k = np.int64(0)
             for byte in range(4):
                 k |= np.int64(data[at + byte]) << 8 * byte
             k = k * MULTIPLIER & WORD

@@ -91,7 +91,7 @@ def check_teacher(schema: Schema, teacher: Bundle) -> None:
     theirs = teacher.schema
     if not shared_variables(schema, teacher):
         raise UserError(
-            f"The teacher has none of the schema's variables, with the same classes. It has {', '.join(theirs.variables)}."
+            f"The teacher has none of the schema's variables and classes. It has {', '.join(theirs.variables)}."
         )
     if teacher.training.fingerprints is None:
         raise UserError("The teacher is too old to recognise its training reports. Train it again.")
