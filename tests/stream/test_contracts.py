@@ -72,7 +72,7 @@ def test_aiokafka_has_what_its_patches_use(rig):
             "",
         ),
         (driver.AIOKafkaConsumerThread, "verify_event_path", ["now", "tp"], ""),
-        (faust.App, "_crash", ["reason"], "_crash_reason"),
+        (faust.App, "_crash", ["reason"], "self.crash_reason"),
     ],
 )
 def test_faust_has_what_its_patches_use(owner, method, parameters, uses):

@@ -119,6 +119,25 @@ _Thread._fetch_records = lossy
     rig.assert_exactly_once(sent)
 
 
+def test_the_monitor_starts_over_if_faust_crashes(rig):
+    crashing = """
+import pathlib
+from calibrant_stream.monitor.faust_patches import _Consumer
+fetch = _Consumer._getmany
+async def crashing(self, *arguments, **options):
+    if (trigger := pathlib.Path("crash")).exists():
+        trigger.unlink()
+        raise ZeroDivisionError
+    return await fetch(self, *arguments, **options)
+_Consumer._getmany = crashing
+"""
+    rig.start_all(monitor=crashing)
+    (rig.folder / "crash").touch()
+    rig.wait(lambda: "Faust has stopped with ZeroDivisionError" in rig.log(), 30)
+    rig.play(sent := reports(50))
+    rig.assert_exactly_once(sent)
+
+
 def test_an_alert_that_the_webhook_refuses_holds_up_no_other(rig, webhook):
     url, calls, statuses = webhook
     statuses.append(400)
@@ -155,6 +174,7 @@ def test_a_deleted_or_damaged_file_is_named_with_its_remedy(rig):
     rig.wait(lambda: f"{path} was deleted while in use" in rig.log())
     assert rig.count("label_records") == 300
     rig.play(sent[300:])
+    rig.wait(lambda: rig.committed("monitor", "calibrated"))
     rig.stop(rig.running("monitor")[0])
 
     with path.open("r+b") as file:  # past its header, so that it still opens

@@ -17,7 +17,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError
 from faust.transport.drivers import aiokafka as driver
 
-from calibrant_stream.kafka.clients import attempt_to_close, new_consumer
+from calibrant_stream.kafka.clients import StartOver, attempt_to_close, new_consumer
 from calibrant_stream.kafka.cluster import Offsets
 from calibrant_stream.kafka.membership import Cursor, Interrupted
 from calibrant_stream.kafka.patches import raise_group_errors
@@ -54,8 +54,8 @@ async def run_agent(context: Context, sources: list[Topic], reader: Reader) -> N
     async def until_stopped() -> None:
         await app.start()
         while await context.pause(0.1):
-            if app._crash_reason:
-                raise app._crash_reason
+            if crash := app.crash_reason:
+                raise crash if isinstance(crash, KafkaError) else StartOver(f"Faust has stopped with {crash!r}")
             await app.consumer._thread.call_thread(app.consumer._thread.check_errors)
             context.endpoints.working = bool(app.consumer.assignment())
 

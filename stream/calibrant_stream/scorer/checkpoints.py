@@ -71,7 +71,7 @@ async def start_new_group(cluster: Cluster, topics: Topics) -> None:
     if await cluster.committed(kafka.group("scorer"), partitions) or await lasting_checkpoints(kafka, topics):
         return
     has_progress = "progress" in topics and (await read_to_end(kafka, TopicPartition(topics["progress"].name, 0)))[0]
-    if not has_progress and any((await cluster.ends(partitions_of(topics["calibrated"]))).values()):
+    if not has_progress and any((await cluster.ends(partitions_of(topics["calibrated"]), stable=True)).values()):
         raise UserError(
             f"Group {kafka.group('scorer')} has no offsets, though {topics['calibrated'].name} has been written to. If "
             f"they have expired, starting afresh would repeat or skip records, and {kafka.topic('progress')} holds no "
