@@ -104,6 +104,9 @@ def grant(rig, withheld=(), acls=ACLS):
                 )
     for future in rig.broker.admin.create_acls(bindings).values():
         future.result()
+    everything = admin.AclBindingFilter("ANY", None, "ANY", None, None, "ANY", "ANY")
+    # The controller answers first, and the broker applies the ACLs a moment later.
+    rig.wait(lambda: set(bindings) <= set(rig.broker.admin.describe_acls(everything).result()))
 
 
 def start_as(rig, role, monkeypatch):
