@@ -32,13 +32,14 @@ def labelled(part):
 
 
 def embeddings(encoder, texts, name):
-    """Kept in the user's cache, as several benchmarks need the same ones."""
+    """With a name they are kept in the user's cache, as several benchmarks need the same ones."""
     path = cache_folder("benchmarks") / f"{encoder.digest[:16]}-{name}.npy"
-    if not path.exists():
-        np.save(
-            path, embed(open_backend("auto", encoder), TextReader(encoder.tokenizer_json, SCHEMA.text).read(texts).ids)
-        )
-    return np.load(path)
+    if name and path.exists():
+        return np.load(path)
+    found = embed(open_backend("auto", encoder), TextReader(encoder.tokenizer_json, SCHEMA.text).read(texts).ids)
+    if name:
+        np.save(path, found)
+    return found
 
 
 def parts_of(rows, seed=0, representative=None):

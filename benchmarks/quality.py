@@ -105,7 +105,7 @@ def coverage_by_site(trained, folder):
 
 
 def weighted_rate(trained, folder):
-    weights = {part: np.array(labelled(part).chunk.cells["survey_weight"]) for part in ("train", "test")}
+    weights = {part: np.array(labelled(part).chunks[0].cells["survey_weight"]) for part in ("train", "test")}
     maps = calibrate(
         SCHEMA,
         trained.logits["calibration"],

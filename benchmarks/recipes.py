@@ -70,7 +70,7 @@ def shapes(name):
     schema, table, _ = DATASETS[name]()
     words = load_words(schema.text.encoder)
     reader = TextReader(words.tokenizer_json, schema.text)
-    dataset, losses = read_dataset(schema, FrameSource(frame=table), reader, 0, False), []
+    dataset, losses = read_dataset(schema, [FrameSource(frame=table)], reader, 0, False), []
     rows = dataset.parts.rows(Part.VALIDATION, Part.CALIBRATION, Part.TEST)
     for width, dilations in SHAPES:
         with mock.patch.multiple(conv_body, WIDTH=width, DILATIONS=dilations):

@@ -1,6 +1,7 @@
 """What the commands do, for notebooks and programs.
 
 A table is a pandas or Polars data frame, an Arrow table or anything that exports one, or the path of a file.
+`train` and `recalibrate` take a list of them too.
 """
 
 from collections.abc import Mapping
@@ -20,13 +21,14 @@ from calibrant_models.evaluation.evaluate import Evaluation, evaluate_table
 from calibrant_models.files import refuse_overwriting, write_atomically
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.frames import FrameSource
+from calibrant_models.reports.labelled import NoLabels
 from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import Schema, read_schema
 from calibrant_models.scoring import load_model
 from calibrant_models.settings import check_settings
 from calibrant_models.training import train as training
 from calibrant_models.training.targets import Loss
-from calibrant_models.training.update import Update, recalibrate_from_table
+from calibrant_models.training.update import Update, recalibrate_from_tables
 
 Location = str | Path
 
@@ -37,6 +39,7 @@ def train(
     table: Any,
     out: Location,
     *,
+    answers: Any = None,
     frozen: bool = False,
     fast: bool = False,
     encoder: str | None = None,
@@ -52,20 +55,38 @@ def train(
         raise UserError("--frozen and --fast are different recipes. Choose one.")
     if (distil_from or unlabelled is not None) and not fast:
         raise UserError("--distil-from and --unlabelled are for distillation. Add --fast.")
+    if answers is not None and (distil_from or unlabelled is not None):
+        raise UserError("--answers and distillation each bring a teacher. Choose one.")
     if loss not in ("log", "brier"):
         raise UserError(f"The loss is log or brier, not {loss!r}.")
-    refuse_overwriting([Path(out)], _paths(schema, table, distil_from, unlabelled))
+    refuse_overwriting([Path(out)], _paths(schema, *_several(table), distil_from, unlabelled, answers))
     check_replaceable(Path(out))
     if isinstance(schema, Mapping):
         spec = check_settings("The schema", schema, Schema.model_validate)
     else:
         spec = read_schema(Path(schema))
     mode: training.Mode = "frozen" if frozen else "fast" if fast else "full"
-    more = None if unlabelled is None else _source(unlabelled)
+    more, answered = (None if each is None else _source(each) for each in (unlabelled, answers))
     options = training.Options(
-        mode, encoder, seed, loss, split_by_time, more, load_bundle(Path(distil_from)) if distil_from else None
+        mode,
+        encoder,
+        seed,
+        loss,
+        split_by_time,
+        more,
+        load_bundle(Path(distil_from)) if distil_from else None,
+        answered,
     )
-    bundle, evaluation = training.train(spec, _source(table), options, progress)
+    try:
+        if not (sources := list(map(_source, _several(table)))):
+            raise NoLabels("No table of labels was given.")
+        bundle, evaluation = training.train(spec, sources, options, progress)
+    except NoLabels as error:
+        sheet = f"calibrant review SCHEMA REPORTS{' --answers ANSWERS' * bool(answered)} --budget 300 --out sheet.xlsx"
+        raise UserError(
+            f"{error} Only people's labels can calibrate a bundle. If you have none, run `{sheet}`, fill the sheet "
+            "in, and train on it. If they go by another name, set `column` under each variable in the schema."
+        ) from None
     bundle.save(Path(out), evaluation_page(evaluation))
     return evaluation
 
@@ -103,15 +124,24 @@ def recalibrate(
     progress: Progress = silent,
 ) -> Update:
     """Write a bundle with new calibrators, wherever they are better. `table` may be the monitor's file."""
-    refuse_overwriting([Path(out)], _paths(bundle, table))
+    refuse_overwriting([Path(out)], _paths(bundle, *_several(table)))
     check_replaceable(Path(out))
-    source = _source(table)
-    if since or source.path.suffix.lower() in STATE_SUFFIXES:
-        update = recalibrate_from_state(load_bundle(Path(bundle)), source.path, since, progress)
+    if not (sources := list(map(_source, _several(table)))):
+        raise UserError("Give at least one table of labels.")
+    if since or any(source.path.suffix.lower() in STATE_SUFFIXES for source in sources):
+        if len(sources) > 1:
+            raise UserError("Give the monitor's state alone, or only tables.")
+        update = recalibrate_from_state(load_bundle(Path(bundle)), sources[0].path, since, progress)
     else:
-        update = recalibrate_from_table(load_model(bundle, backend=backend), source, progress)
+        update = recalibrate_from_tables(load_model(bundle, backend=backend), sources, progress)
     update.bundle.save(Path(out))
     return update
+
+
+def _several(given: Any) -> list[Any]:
+    """A list of records is one table. So a dict of columns that goes with others must be made a data frame."""
+    is_list = isinstance(given, list | tuple) and not any(isinstance(each, Mapping) for each in given)
+    return list(given) if is_list else [given]
 
 
 def _source(table: Any) -> TableSource:

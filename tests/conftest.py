@@ -1,5 +1,4 @@
 import os
-import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +10,7 @@ import calibrant
 from calibrant.cli import main
 from calibrant_stream.local.broker import local_broker
 from tests.support import tiny
+from tests.support.programs import program
 
 
 @pytest.fixture(scope="session")
@@ -82,8 +82,7 @@ def cli(monkeypatch, capfd, tmp_path):
 @pytest.fixture
 def page():
     """A page in a real browser, with what it tried to fetch in `fetched` and any dialog in `dialogs`."""
-    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no Chromium on the PATH")
+    browser = program("chromium", "chromium-browser", "google-chrome", source="Debian")
     with sync_playwright() as playwright:
         opened = playwright.chromium.launch(executable_path=browser).new_page(viewport={"width": 1100, "height": 900})
         opened.fetched, opened.dialogs = [], []

@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     service.demo,
     training.init,
+    training.ask,
     training.train,
     analysis.score,
     analysis.evaluate,

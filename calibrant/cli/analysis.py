@@ -6,10 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from calibrant.cli.options import Backend, BundlePath, PolicyPath, Reading, TablePath, reads_tables
+from calibrant.cli.options import Backend, BundlePath, NewTable, PolicyPath, Reading, TablePath, reads_tables
 from calibrant_models.errors import UserError
-
-NewTable = Annotated[Path, Option(help="The table to write: .parquet, .csv, .tsv, .jsonl or .xlsx.")]
 
 
 @reads_tables

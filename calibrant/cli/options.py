@@ -16,6 +16,7 @@ BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that trai
 TablePath = Annotated[Path, Argument(metavar="TABLE", help="CSV, TSV, JSON Lines, Parquet or Excel.")]
 ConfigPath = Annotated[Path, Argument(metavar="CONFIG", help="The service's TOML file.")]
 NewBundle = Annotated[Path, Option(help="The bundle folder to write.")]
+NewTable = Annotated[Path, Option(help="The table to write: .parquet, .csv, .tsv, .jsonl or .xlsx.")]
 PolicyPath = Annotated[Path | None, Option(help="A TOML file of costs, to turn probabilities into actions.")]
 Backend = Annotated[str, Option(help="auto, tensorrt, torch, torch-cuda, torch-cpu, openvino or openvino-fp32.")]
 Seed = Annotated[int, Option(min=0, help="The seed of every random choice.")]

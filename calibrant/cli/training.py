@@ -5,8 +5,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from calibrant.cli.options import Backend, BundlePath, NewBundle, Reading, Seed, TablePath, reads_tables
+from calibrant.cli.options import Backend, BundlePath, NewBundle, NewTable, Reading, Seed, TablePath, reads_tables
 from calibrant_models.errors import UserError
+
+SchemaPath = Annotated[Path, Argument(metavar="SCHEMA", help="A TOML file; init drafts one.")]
+AnswersPath = Annotated[Path | None, Option(help="A teacher's probabilities, as ask writes them.")]
 
 
 @reads_tables
@@ -42,11 +45,53 @@ def init(
 
 
 @reads_tables
+def ask(
+    read: Reading,
+    schema: SchemaPath,
+    table: TablePath,
+    out: NewTable,
+    teacher: Annotated[
+        str | None,
+        Option(
+            metavar="NAME|URL", help="An entailment model, or an OpenAI-compatible endpoint. By default a local one."
+        ),
+    ] = None,
+    limit: Annotated[int | None, Option(min=1, help="Have this many reports read, not all.")] = None,
+    model: Annotated[str | None, Option(help="Of an endpoint that serves several.")] = None,
+    concurrency: Annotated[int, Option(min=1, max=256, help="Requests to an endpoint at a time.")] = 4,
+    timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for an endpoint's reply.")] = 120,
+    seed: Seed = 0,
+    backend: Backend = "auto",
+) -> None:
+    """Have a large model answer each variable from its description. The same command resumes.
+
+    Example: calibrant ask schema.toml reports.csv --limit 2000 --out answers.parquet
+    """
+    from calibrant.analysis import asking
+    from calibrant.reports import terminal
+    from calibrant_models.files import refuse_overwriting
+    from calibrant_models.schema import read_schema
+
+    refuse_overwriting([out], [schema, table])
+    choice = asking.TeacherChoice(teacher, model, concurrency, timeout)
+    with terminal.progress_bar() as progress:
+        asked = asking.ask(read_schema(schema), read(table), out, choice, limit, seed, backend, progress)
+    terminal.show_notes(asked.notes)
+    terminal.say(
+        f"Wrote {asked.rows:,} reports to {out}, model-labelled by {asked.teacher}. They are not calibrated, so do not "
+        f"add them up. Next: calibrant review {schema} {table} --answers {out} --budget 300 --out sheet.xlsx"
+    )
+
+
+@reads_tables
 def train(
     read: Reading,
-    schema: Annotated[Path, Argument(metavar="SCHEMA", help="A TOML file; init drafts one.")],
-    table: TablePath,
+    schema: SchemaPath,
     out: NewBundle,
+    tables: Annotated[
+        list[Path] | None, Argument(metavar="TABLE…", help="Reports that people have labelled, such as review sheets.")
+    ] = None,
+    answers: AnswersPath = None,
     frozen: Annotated[bool, Option("--frozen", help="Fit heads on the pretrained encoder. Needs no torch.")] = False,
     fast: Annotated[bool, Option("--fast", help="Train a small convolutional encoder, for CPUs.")] = False,
     encoder: Annotated[str | None, Option(help="A hub name or a folder, in place of the schema's.")] = None,
@@ -71,8 +116,9 @@ def train(
     with terminal.progress_bar() as progress:
         evaluation = api.train(
             schema,
-            read(table),
+            list(map(read, tables or [])),
             out,
+            answers=answers and read(answers),
             frozen=frozen,
             fast=fast,
             encoder=encoder,
@@ -94,8 +140,14 @@ def review(
     table: TablePath,
     budget: Annotated[int, Option(min=1, help="How many reports can be labelled.")],
     out: Annotated[Path, Option(help="The sheet to write: .xlsx or .csv.")],
-    audit: Annotated[float, Option(min=0, max=1, help="The share that is drawn at random.")] = 0.25,
-    labelled: Annotated[list[Path] | None, Option(help="A table whose reports need no more labels.")] = None,
+    more: Annotated[list[Path] | None, Argument(hidden=True, metavar="")] = None,
+    audit: Annotated[
+        float | None, Option(min=0, max=1, help="The share that is drawn at random: 0.25, or 0.75 with --answers.")
+    ] = None,
+    labelled: Annotated[
+        list[Path] | None, Option(metavar="TABLE…", help="Tables whose reports need no more labels.")
+    ] = None,
+    answers: AnswersPath = None,
     seed: Seed = 0,
     backend: Backend = "auto",
 ) -> None:
@@ -110,12 +162,17 @@ def review(
     from calibrant_models.files import refuse_overwriting
     from calibrant_models.schema import read_schema
 
-    refuse_overwriting([out], [bundle, table, *(labelled or [])])
+    if more and not labelled:
+        raise UserError(f"Give one table to choose from, not also {more[0]}.")
+    labelled = [*(labelled or []), *(more or [])]
+    refuse_overwriting([out], [bundle, table, answers, *labelled])
     check_writable(out, budget)
     if out.exists():
         raise UserError(f"{out} exists, and may hold someone's labels. Choose another --out, or remove it.")
     start = read_schema(bundle) if bundle.is_file() else load_bundle(bundle)
-    request = Request(budget, audit, [read(path) for path in labelled or []], seed)
+    if audit is None:
+        audit = 0.75 if answers else 0.25  # with a teacher, labels are needed mostly to calibrate
+    request = Request(budget, audit, list(map(read, labelled)), seed, read(answers) if answers else None)
     with terminal.progress_bar() as progress:
         sheet = review_sheet(start, read(table), request, backend, progress)
     write_table(out, sheet.schema, [sheet], for_people=True)
@@ -126,7 +183,7 @@ def review(
 def recalibrate(
     read: Reading,
     bundle: BundlePath,
-    table: Annotated[Path, Argument(metavar="TABLE", help="Labelled reports, or the monitor's state (.db).")],
+    tables: Annotated[list[Path], Argument(metavar="TABLE…", help="Labelled reports, or the monitor's state (.db).")],
     out: NewBundle,
     since: Annotated[str | None, Option(help="With the monitor's state: an alert's id, or start.")] = None,
     backend: Backend = "auto",
@@ -141,7 +198,7 @@ def recalibrate(
     from calibrant.reports import summaries, terminal
 
     with terminal.progress_bar() as progress:
-        update = api.recalibrate(bundle, read(table), out, since=since, backend=backend, progress=progress)
+        update = api.recalibrate(bundle, list(map(read, tables)), out, since=since, backend=backend, progress=progress)
     summaries.show_update(update)
     terminal.say(
         f"Wrote bundle {update.bundle.id} to {out}" + ("." if update.better else ", with the old calibrators.")

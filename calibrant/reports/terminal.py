@@ -1,8 +1,10 @@
 """Terminal output. Results go to stdout; progress and notes go to stderr. Users' text is never markup."""
 
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich import box
 from rich import progress as bars
@@ -24,8 +26,8 @@ def show_notes(notes: Sequence[str]) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """A bar on a terminal; elsewhere a line at each quarter."""
-    console, tasks, quarters = Console(stderr=True), {}, {}
+    """A bar on a terminal; elsewhere a line at each quarter, and at least every minute."""
+    console, tasks, quarters, said_at = Console(stderr=True), {}, {}, {}
     columns = (
         bars.TextColumn("{task.description}"),
         bars.BarColumn(),
@@ -36,11 +38,15 @@ def progress_bar() -> Iterator[Progress]:
 
         def report(stage: str, done: int, total: int) -> None:
             if stage not in tasks:
-                tasks[stage], quarters[stage] = display.add_task(stage), 0
+                tasks[stage] = display.add_task(stage, total=total, completed=done)
+                quarters[stage], said_at[stage] = 0, time.monotonic()
             display.update(tasks[stage], completed=done, total=total)
-            if not console.is_terminal and total and 4 * done // total > quarters[stage]:
-                quarters[stage] = 4 * done // total
-                say(f"{stage}: {done:,} of {total:,}")
+            if console.is_terminal or not total:
+                return
+            if 4 * done // total > quarters[stage] or time.monotonic() > said_at[stage] + 60:
+                quarters[stage], said_at[stage] = 4 * done // total, time.monotonic()
+                left = display.tasks[tasks[stage]].time_remaining
+                say(f"{stage}: {done:,} of {total:,}" + (f", {timedelta(seconds=left)} left" if left else ""))
 
         yield report
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-EXTRA_MODULES = {"train": ("torch", "transformers"), "tensorrt": ("tensorrt", "cuda")}
+EXTRA_MODULES = {"train": ("torch", "transformers"), "endpoint": ("openai",), "tensorrt": ("tensorrt", "cuda")}
 
 
 class UserError(ValueError):

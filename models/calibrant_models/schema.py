@@ -55,6 +55,7 @@ class Variable(Section):
     keywords: tuple[str, ...] = ()
     column: str | None = None
     classes: tuple[str, ...] = ()
+    class_descriptions: dict[str, str] = {}
     codes: dict[str, str] = {}
     calibrator: Literal["auto", "identity", "temperature", "platt", "vector", "isotonic"] = "auto"
     keep_top_class: bool | Literal["auto"] = "auto"
@@ -83,6 +84,8 @@ class Variable(Section):
             raise ValueError(f"classes {list(self.classes)} must differ in more than case and spacing")
         if self.calibrator == ("vector" if self.binary else "platt"):
             raise ValueError("platt is for binary variables, and vector for the others")
+        if strays := sorted(self.class_descriptions.keys() - set(self.classes)):
+            raise ValueError(f"class_descriptions has {strays[0]!r}, which is not one of classes {list(self.classes)}")
         for code, meaning in self.codes.items():
             if meaning not in (*self.outcomes, UNKNOWN_NAME):
                 raise ValueError(f"code {code!r} means {meaning!r}; use one of {[*self.outcomes, UNKNOWN_NAME]}")

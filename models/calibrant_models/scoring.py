@@ -91,7 +91,7 @@ class Model:
 
     def _fields(self, name: str, p: Floats, reports: Reports, null: Bools | None) -> Iterator[tuple[str, pa.Array]]:
         variable, interval = self.card.spec.variables[name], self.bundle.calibrations[name].interval
-        yield CALIBRATED, _probabilities(variable, p, null)
+        yield CALIBRATED, probability_column(variable, p, null)
         if interval is not None:
             low, high = interval.around(p[:, 0])
             yield "_low", pa.array(low, mask=null)
@@ -120,12 +120,12 @@ def load_model(path: str | Path, policy: str | Path | None = None, backend: str 
 
 def raw_probabilities(card: Card, logits: Floats, null: Bools | None) -> dict[str, pa.Array]:
     return {
-        name + RAW: _probabilities(card.spec.variables[name], uncalibrated(logits[:, span]), null)
+        name + RAW: probability_column(card.spec.variables[name], uncalibrated(logits[:, span]), null)
         for name, span in card.spec.spans.items()
     }
 
 
-def _probabilities(variable: Variable, p: Floats, null: Bools | None) -> pa.Array:
+def probability_column(variable: Variable, p: Floats, null: Bools | None) -> pa.Array:
     columns = [pa.array(column, mask=null) for column in np.ascontiguousarray(p.T)]
     if variable.binary:
         return columns[0]

@@ -1,20 +1,16 @@
 """The sheet that goes to the people who label."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from calibrant.analysis.review.choice import choose, criteria_from_descriptions, criteria_from_scores, read_pool
+from calibrant.analysis.review.choice import choose, criteria_from_descriptions, criteria_from_scores
+from calibrant.analysis.review.pool import Pretrained, encode_rows, read_pool
 from calibrant_models.bundle import Bundle
-from calibrant_models.encoders.bert.weights import load_pretrained
-from calibrant_models.encoders.encoder import Backend, embed
-from calibrant_models.encoders.runtimes.choice import open_backend
-from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
-from calibrant_models.network import Encoded, Network
+from calibrant_models.network import Network
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.cells import parse_text
 from calibrant_models.reports.labelled import REVIEW_WEIGHT
@@ -23,6 +19,7 @@ from calibrant_models.reports.reports import REVIEW_ROW, ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.times import parse_time
 from calibrant_models.schema import Schema
+from calibrant_models.teachers.answers import read_answers
 
 REASON, AUDIT = "review_reason", "random audit"
 
@@ -33,51 +30,52 @@ class Request:
     audit_share: float
     labelled: Sequence[TableSource] = ()  # their reports are not offered again
     seed: int = 0
+    answers: TableSource | None = None  # a teacher's
 
 
 def review_sheet(
     start: Bundle | Schema, source: TableSource, request: Request, backend: str = "auto", progress: Progress = silent
 ) -> pa.Table:
-    """With a schema and no bundle yet, reports are chosen by each variable's description and keywords."""
-    if isinstance(start, Bundle):
-        schema, network = start.schema, Network(start, backend)
-        reader, encoder = network.reader, network.backend
-        encode: Callable[[Sequence[str | None]], Encoded] = network.encode
-    else:
-        schema, weights = start, load_pretrained(start.text.encoder)
-        settings = schema.text.for_encoder(schema.text.encoder, weights.architecture.max_position_embeddings)
-        reader = TextReader(weights.tokenizer_json, settings)
-        encoder = open_backend(backend, weights)
-        encode = partial(_encode_without_head, schema, reader, encoder)
-    table = ReportTable(source, schema.columns, version_of(schema.columns))
+    """With no bundle yet, reports are chosen by a teacher's answers, or by each variable's description and keywords."""
+    schema = start.schema if isinstance(start, Bundle) else start
+    encoder = Network(start, backend) if isinstance(start, Bundle) else Pretrained(schema, backend)
+    reader, table = encoder.reader, ReportTable(source, schema.columns, version_of(schema.columns))
     seen = {
         reader.normalise(text)
         for labelled in request.labelled
         for reports in ReportTable(labelled, schema.columns, {}, need_time=False)
         for text in reports.texts
     }
-    pool = read_pool(schema, table, reader, encode, seen, progress)
-    if not len(open_rows := np.flatnonzero(pool.open)):
+    pool = read_pool(schema, table, reader, seen, request.seed)
+    wanted, p = pool.open, None
+    if request.answers:
+        p = read_answers(schema, request.answers, reader.normalise).about(pool.fingerprints)
+        if not (wanted := pool.open & ~np.isnan(p).all(axis=1)).any():
+            raise UserError(f"{request.answers.path} answers none of the unlabelled reports of {source.path}.")
+    embeddings, logits, encoded = encode_rows(table, wanted, encoder.encode, progress)
+    if not len(shuffled := pool.shuffled[(encoded | ~wanted)[pool.shuffled]]):
         raise UserError(f"{source.path} has no report that is readable to {schema.text.encoder} and still unlabelled.")
-    if isinstance(start, Bundle):
-        p = start.probabilities(pool.logits)
-        criteria = [
-            criterion for name, span in schema.spans.items() for criterion in criteria_from_scores(name, p[:, span])
-        ]
-    else:
-        criteria = list(criteria_from_descriptions(schema, pool, reader, encoder))
-    rng, budget = np.random.default_rng(request.seed), min(request.budget, len(open_rows))
-    # The audit is drawn first, from every open report, so that nothing about the model can bias it.
-    audit = rng.choice(open_rows, round(request.audit_share * budget), replace=False)
-    candidates = np.setdiff1d(open_rows[pool.first[open_rows]], audit)
-    reasons = dict.fromkeys(audit.tolist(), AUDIT) | choose(criteria, pool.embeddings, candidates, budget - len(audit))
-    sheet = _sheet(schema, table, reasons, len(open_rows) / max(len(audit), 1))
-    return sheet.take(rng.permutation(len(sheet)))  # so that a sheet that is only half done is still a fair half
-
-
-def _encode_without_head(schema: Schema, reader: TextReader, encoder: Backend, texts: Sequence[str | None]) -> Encoded:
-    tokens = reader.read(texts)
-    return Encoded(embed(encoder, tokens.ids), np.zeros((len(texts), schema.width)), tokens.status, tokens.truncated)
+    if p is None and isinstance(start, Bundle):
+        p = np.where(encoded[:, None], start.probabilities(logits), np.nan)
+    criteria = []
+    for name, span in schema.spans.items():
+        own = [] if p is None else criteria_from_scores(name, p[:, span])
+        if not own and isinstance(encoder, Pretrained):
+            own = list(criteria_from_descriptions(schema, name, pool, embeddings, encoder))
+        criteria += own
+    # The audit is drawn first, from every open report, so that nothing about the model can bias it. `ask` reads
+    # reports in the same order, so a teacher has answered the audit too, and can be judged on it.
+    budget = min(request.budget, len(shuffled))
+    audit = shuffled[: round(request.audit_share * budget)]
+    candidates = np.setdiff1d(np.flatnonzero(encoded & pool.first), audit)
+    chosen = choose(criteria, embeddings, candidates, budget - len(audit))
+    if request.answers and len(audit) + len(chosen) < budget:  # the teacher read too few, so the audit is longer
+        taken = np.isin(shuffled, list(chosen))
+        audit = shuffled[: np.searchsorted(np.cumsum(~taken), budget - len(chosen)) + 1]
+    reasons = chosen | dict.fromkeys(audit.tolist(), AUDIT)
+    sheet = _sheet(schema, table, reasons, len(shuffled) / max(len(audit), 1))
+    order = np.random.default_rng(request.seed).permutation(len(sheet))
+    return sheet.take(order)  # so that a sheet that is only half done is still a fair half
 
 
 def _sheet(schema: Schema, source: ReportTable, reasons: dict[int, str], audit_weight: float) -> pa.Table:

@@ -16,6 +16,7 @@ from calibrant_models.evaluation.decisions import Costs, Cuts, Goals, costs, cut
 from calibrant_models.evaluation.diagnostics import cord_note, doubtful_labels
 from calibrant_models.evaluation.figures import Figures, Verdict, mean, measure, verdict
 from calibrant_models.evaluation.samples import Sample, unseen_sample
+from calibrant_models.evaluation.teacher import TeacherFigures
 from calibrant_models.policy import Rule
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.cells import parse_text
@@ -76,6 +77,7 @@ class Evaluation:
     by: str | None
     variables: dict[str, VariableFigures]
     notes: list[str]
+    teacher: TeacherFigures | None = None
 
     def json(self) -> bytes:
         return orjson.dumps(self, lambda array: array.tolist(), orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
@@ -105,7 +107,7 @@ def evaluate_table(
 def _groups(table: ReportTable, data: Labelled, column: str) -> list[str]:
     """A kept column is read with its type, so that 26 and 26.0 are one site."""
     kept = [name for name in table.kept if table.table.find(name) == column]
-    names = map(parse_text, data.reports.fields[kept[0]].to_pylist()) if kept else data.chunk.parse(column, parse_text)
+    names = map(parse_text, data.reports.fields[kept[0]].to_pylist()) if kept else data.parse(column, parse_text)
     return [(name or "").strip() for name in names]
 
 
@@ -137,7 +139,7 @@ def _variable(
 ) -> VariableFigures:
     variable, calibration, rule = bundle.schema.variables[name], bundle.calibrations[name], options.rules.get(name)
     z, w = sample.logits[rows, bundle.schema.spans[name]].astype(np.float64), sample.weights[rows]
-    p = calibration.apply(z)
+    p = calibration.apply(z) if sample.cross_fitted is None else sample.cross_fitted[rows, bundle.schema.spans[name]]
     notes = [*calibration.notes, *doubtful_labels([sample.ids[row] for row in rows], p, y, variable.outcomes)]
     if not variable.binary:
         plain = calibration.map.apply(z)

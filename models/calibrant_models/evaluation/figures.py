@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration import metrics
 from calibrant_models.calibration.fitters import fit_logistic
-from calibrant_models.calibration.reliability import Reliability, effective_rows, reliability, top_label
+from calibrant_models.calibration.reliability import Z90, Reliability, effective_rows, reliability, top_label
 from calibrant_models.outcomes import both_sides
 
 Verdict = Literal["too few labels to tell", "near its floor", "above its floor"]
@@ -65,6 +65,16 @@ def measure(p: Floats, y: Ints, w: Floats) -> Figures:
 
 def macro_auc(p: Floats, y: Ints, w: Floats) -> float | None:
     return _over_classes(roc_auc_score, p, y, w)
+
+
+def beats_chance(scores: Floats, y: Ints) -> bool:
+    """Whether the macro AUC is above 0.5 with 95% confidence, by Mann and Whitney's test."""
+    counts = np.bincount(y)
+    if (auc := macro_auc(scores, y, np.ones(len(y)))) is None:
+        return False
+    counts = counts[1:] if scores.shape[1] == 1 else counts[counts > 0]
+    deviation = np.sqrt(np.mean((len(y) + 1) / (12 * counts * (len(y) - counts))) / max(len(counts) - 1, 1))
+    return bool(auc > 0.5 + Z90 * deviation)
 
 
 def _over_classes(score: Callable[..., float], p: Floats, y: Ints, w: Floats) -> float | None:

@@ -26,6 +26,9 @@ class Sample:
     labels: Ints
     weights: Floats
     groups: Sequence[str] | None = None
+    cross_fitted: Floats | None = (
+        None  # for rows that calibrated the bundle: probabilities from maps fitted without them
+    )
 
 
 def unseen_sample(

@@ -1,9 +1,11 @@
 """Reports with their labels and sampling weights, and which of the rows that share an id counts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.errors import UserError
@@ -11,10 +13,16 @@ from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.reports.cells import LabelParser, parse_weight
 from calibrant_models.reports.parser import Reports
 from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.table import Chunk
 from calibrant_models.schema import Schema
 
+T = TypeVar("T")
 REVIEW_WEIGHT = "review_weight"
+
+
+class NoLabels(UserError):
+    """No random row has a label."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,14 @@ class Labelled:
     labels: Ints  # rows × variables, coded as in `outcomes`
     weights: Floats  # 0 for a row that stands for no others, and so may train but never calibrate or test
     weighted: bool
-    chunk: Chunk  # the cells as read, for the further columns that were asked for
+    chunks: tuple[Chunk, ...]  # each table's cells as read, for the further columns that were asked for
     notes: tuple[str, ...]
+
+    def parse(self, column: str, parser: Callable[[Any], T]) -> list[T]:
+        return [value for each in self.chunks for value in each.parse(each.table.require(column, ""), parser)]
+
+    def place(self, row: int) -> str:
+        return [f"{each.table.source.path}, row {number}" for each in self.chunks for number in each.numbers][row]
 
     def each_id_once(self, placeholders: Bools) -> "Labelled":
         """A report's current row takes its latest label of each variable. Its other rows get weight 0."""
@@ -50,8 +64,8 @@ def read_labelled(
     source: ReportTable, schema: Schema, further: Sequence[str] = (), *, need_labels: bool = True
 ) -> Labelled:
     table, columns = source.table, label_columns(source, schema)
-    if need_labels and not columns:
-        table.require(schema.label_column(next(iter(schema.variables))), "Add the labels of at least one variable.")
+    if need_labels:
+        _require_labels(source, schema)
     review = table.find(REVIEW_WEIGHT)
     chunk = table.whole([*source.columns, *columns.values(), *further, *filter(None, [review])])
     reports, notes = source.reports(chunk), list(source.notes)
@@ -67,12 +81,59 @@ def read_labelled(
             raise chunk.error(int(blank.argmax()), weight_column, "is no weight. Give each labelled row one")
         weights = np.nan_to_num(weights)
     if review:
-        chosen = np.array([weight == 0 for weight in chunk.parse_written(review, parse_weight)])
+        chosen = _audit_weights(chunk) == 0
         weights[chosen] = 0
         notes.append(f"{chosen.sum():,} rows were chosen by review, not at random, so no figure rests on them.")
-    if need_labels and not weights[(labels != UNKNOWN).any(axis=1)].any():
-        raise UserError(f"{table.source.path} has no labelled row with a weight above 0. Label some random rows.")
-    return Labelled(reports, labels, weights, weight_column is not None, chunk, tuple(notes))
+    data = Labelled(reports, labels, weights, weight_column is not None, (chunk,), tuple(notes))
+    return _checked(data) if need_labels else data
+
+
+def read_together(sources: Sequence[ReportTable], schema: Schema, further: Sequence[str] = ()) -> Labelled:
+    """As one table. A sheet's audit rows count for the reports that they stand for, beside those of other sheets."""
+    each = []
+    for source in sources:
+        _require_labels(source, schema)
+        own = [source.table.require(name, "Each table needs it.") for name in further]
+        each.append(read_labelled(source, schema, own, need_labels=False))
+    if len(each) == 1:
+        return _checked(each[0])
+    audits = np.concatenate([_audit_weights(data.chunks[0]) for data in each])
+    shares = np.where(audits > 0, audits / (audits[audits > 0].mean() if (audits > 0).any() else 1), 1)
+    fields = pa.concat_tables(data.reports.fields for data in each)
+    ids = pa.array([id_ for data in each for id_ in data.reports.unique_ids], pa.string())
+    joined = Labelled(
+        Reports([text for data in each for text in data.reports.texts], fields.set_column(0, "id", ids)),
+        np.vstack([data.labels for data in each]),
+        np.concatenate([data.weights for data in each]) * shares,
+        all(data.weighted for data in each),
+        tuple(data.chunks[0] for data in each),
+        tuple(f"{data.chunks[0].table.source.path}: {note}" for data in each for note in data.notes),
+    )
+    return _checked(joined)
+
+
+def places(sources: Sequence[TableSource]) -> str:
+    return " + ".join(str(source.path) for source in sources)
+
+
+def _require_labels(source: ReportTable, schema: Schema) -> None:
+    if not label_columns(source, schema):
+        source.table.require(
+            schema.label_column(next(iter(schema.variables))), "Add the labels of at least one variable."
+        )
+
+
+def _audit_weights(chunk: Chunk) -> Floats:
+    """NaN for a row that is from no review sheet."""
+    column = chunk.table.find(REVIEW_WEIGHT)
+    return np.array(chunk.parse_written(column, parse_weight) if column else [None] * len(chunk.numbers), np.float64)
+
+
+def _checked(data: Labelled) -> Labelled:
+    if not data.weights[(data.labels != UNKNOWN).any(axis=1)].any():
+        place = places([chunk.table.source for chunk in data.chunks])
+        raise NoLabels(f"{place} has no labelled row with a weight above 0. Label some random rows.")
+    return data
 
 
 def current_rows(ids: Sequence[object], versions: Floats, placeholders: Bools) -> Ints:

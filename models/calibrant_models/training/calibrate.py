@@ -6,12 +6,13 @@ import pyarrow.compute as pc
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration.intervals import group_spread
-from calibrant_models.calibration.maps import Calibration
-from calibrant_models.calibration.selection import fit_calibration
+from calibrant_models.calibration.maps import Calibration, uncalibrated
+from calibrant_models.calibration.selection import FEW, FOLDS, fit_calibration
 from calibrant_models.errors import UserError
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.reports.labelled import Labelled
 from calibrant_models.schema import Schema, Variable
+from calibrant_models.training.parts import group_folds
 from calibrant_models.training.targets import Targets
 
 LEAST_GROUPS, LEAST_ROWS_A_GROUP = 2, 5
@@ -28,6 +29,29 @@ def calibrate(schema: Schema, logits: Floats, labels: Ints, weights: Floats) -> 
             raise UserError(f"No calibration row has a label for {name}. Label more random rows, or drop the variable.")
         calibrations[name] = calibrate_variable(variable, logits[:, schema.spans[name]], codes, weights)
     return calibrations
+
+
+def cross_fit(variable: Variable, logits: Floats, codes: Ints, weights: Floats, groups: Ints) -> Floats:
+    """Each labelled row's probabilities from a map that was fitted without it, or any row of its group."""
+    rows = np.flatnonzero((codes != UNKNOWN) & (weights > 0))
+    p, folds = uncalibrated(logits), group_folds(groups[rows], FOLDS, 0)
+    for each in np.unique(folds) if folds.any() else ():
+        fit, held = rows[folds != each], rows[folds == each]
+        p[held] = calibrate_variable(variable, logits[fit], codes[fit], weights[fit]).apply(logits[held])
+    return p
+
+
+def scarcity_notes(schema: Schema, calibrating: Ints, labelled: Ints) -> list[str]:
+    """How many more labels each variable needs. Both are the labels of random rows: those that calibrate, and all."""
+    wants = []
+    for name, codes, every in zip(schema.variables, calibrating.T, labelled.T, strict=True):
+        second_commonest = np.sort(np.bincount(codes[codes >= 0], minlength=2))[-2]
+        if second_commonest < FEW:
+            rate = (np.sort(np.bincount(every[every >= 0], minlength=2))[-2] + 0.5) / (every >= 0).sum()
+            more = (FEW - second_commonest) / rate * (every >= 0).sum() / (codes >= 0).sum()
+            wants.append(f"{name} about {10 * np.ceil(more / 10):,.0f}")
+    text = f"Calibration needs {FEW} examples of a second outcome. More random labels needed: {', '.join(wants)}."
+    return [text] if wants else []
 
 
 def group_spreads(schema: Schema, p: Floats, data: Labelled, rows: Ints) -> dict[str, Floats]:

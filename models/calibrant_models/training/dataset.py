@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from calibrant_kernels.arrays import Ints
 from calibrant_models.bundle import Bundle
+from calibrant_models.calibration.selection import FEW
 from calibrant_models.card import output_columns
 from calibrant_models.encoders.text.familiarity import other_language_share
 from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader, Tokens, foreign_share
@@ -16,7 +17,7 @@ from calibrant_models.evaluation.diagnostics import conflict_notes, text_notes
 from calibrant_models.evaluation.evaluate import RANDOM_SAMPLING
 from calibrant_models.evaluation.samples import fingerprints
 from calibrant_models.reports.kept import KeptType
-from calibrant_models.reports.labelled import Labelled, label_columns, read_labelled
+from calibrant_models.reports.labelled import Labelled, NoLabels, label_columns, places, read_together
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.status import Status
@@ -36,24 +37,34 @@ class Dataset:
 
 
 def read_dataset(
-    schema: Schema, source: TableSource, reader: TextReader, seed: int, by_time: bool, teacher: Bundle | None = None
+    schema: Schema,
+    sources: Sequence[TableSource],
+    reader: TextReader,
+    seed: int,
+    by_time: bool,
+    teacher: Bundle | None = None,
 ) -> Dataset:
-    """Rows that the teacher trained on neither calibrate nor test."""
-    table = ReportTable(source, schema.columns)
+    """Rows that the teacher trained on neither calibrate nor test. The first table settles the kept columns' types."""
+    table, place = ReportTable(sources[0], schema.columns), places(sources)
+    tables = [table, *(ReportTable(source, schema.columns, table.kept) for source in sources[1:])]
     output_columns(schema, table.kept, None, raw=True)  # names that clash are refused before any training
-    for name in schema.variables.keys() - label_columns(table, schema).keys():
+    if not (labelled := {name for each in tables for name in label_columns(each, schema)}):
+        raise NoLabels(
+            f"{place} has no column of labels, such as {schema.label_column(next(iter(schema.variables)))!r}."
+        )
+    for name in schema.variables.keys() - labelled:
         table.table.require(schema.label_column(name), f"Add it, or set `column` under [variables.{name}].")
-    part_column = schema.columns.split and table.table.require(schema.columns.split, "It is the schema's split.")
-    data = read_labelled(table, schema, [part_column] if part_column else [])
+    part_column = schema.columns.split
+    data = read_together(tables, schema, [part_column] if part_column else [])
     tokens = reader.read(data.reports.texts)
     _check_readable(schema.text.encoder, data.reports.texts, tokens)
     usable = (tokens.status == Status.OK) & (data.labels >= 0).any(axis=1)
-    _check_variety(schema, data.labels[usable], source)
+    _check_variety(schema, data.labels[usable], place)
     texts = [reader.normalise(text) for text in data.reports.texts]
     taught = np.isin(fingerprints(texts), teacher.trained_on) if teacher else None
     if taught is not None and (fresh := int((usable & (data.weights > 0) & ~taught).sum())) < LEAST_ROWS:
         raise UserError(
-            f"The teacher trained on all but {fresh} of the random rows of {source.path}, and only the others can "
+            f"The teacher trained on all but {fresh} of the random rows of {place}, and only the others can "
             "calibrate and test its student. Add labelled reports that are new to it."
         )
     parts = split(
@@ -61,9 +72,9 @@ def read_dataset(
         usable,
         data.weights > 0,
         seed,
-        given=np.array(data.chunk.parse(part_column, parse_part)) if part_column else None,
+        given=np.array(data.parse(part_column, parse_part)) if part_column else None,
         taught=taught,
-        times=_times(data, source) if by_time else None,
+        times=_times(data) if by_time else None,
     )
     conflicts = conflict_notes(schema, data.reports.ids, texts, data.labels)
     data = data.each_id_once(tokens.status == Status.PLACEHOLDER)  # after the split, as earlier versions may train
@@ -110,22 +121,22 @@ def _check_readable(encoder: str, texts: Sequence[str | None], tokens: Tokens) -
         )
 
 
-def _check_variety(schema: Schema, labels: Ints, source: TableSource) -> None:
+def _check_variety(schema: Schema, labels: Ints, place: str) -> None:
     for (name, variable), codes in zip(schema.variables.items(), labels.T, strict=True):
         seen = [variable.outcomes[code] for code in np.unique(codes[codes >= 0])]
         if len(seen) < 2:
             found = f"only one class, {seen[0]!r}" if seen else "no labels"
+            # With none among n, the rate is below 3/n.
+            more = f" For {FEW} of another, expect to need over {FEW * (codes >= 0).sum() // 3:,} more random labels."
             raise UserError(
-                f"{source.path}: {name} has {found}, so nothing can be learned. Add labels of another class or "
+                f"{place}: {name} has {found}, so nothing can be learned.{more if seen else ''} Add labels or "
                 f'drop the variable. If an empty cell means no, say codes = {{ "" = "no" }} under [variables.{name}].'
             )
 
 
-def _times(data: Labelled, source: TableSource) -> Ints:
+def _times(data: Labelled) -> Ints:
     times = data.reports.fields["time"]
     if times.null_count:
-        row = data.chunk.numbers[int(times.is_null().to_numpy().argmax())]
-        raise UserError(
-            f"{source.path}, row {row} has no time. To split by time, the schema's time column needs one in each row."
-        )
+        place = data.place(int(times.is_null().to_numpy().argmax()))
+        raise UserError(f"{place} has no time. To split by time, the schema's time column needs one in each row.")
     return np.asarray(times.cast(pa.int64()).to_numpy())

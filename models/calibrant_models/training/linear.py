@@ -3,7 +3,7 @@
 A loss takes logits and label codes, and gives each row's loss and its gradient. None of this needs torch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,8 @@ from scipy.special import softmax
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_kernels.likelihood import partial_log_loss
-from calibrant_models.calibration.fitters import one_blas_thread
+from calibrant_models.calibration.fitters import fit_identity, fit_platt, fit_vector, one_blas_thread
+from calibrant_models.calibration.maps import AffineMap
 from calibrant_models.calibration.selection import FOLDS
 from calibrant_models.encoders.head import Head
 from calibrant_models.outcomes import all_logits, indicators, named_classes, possible_classes
@@ -54,6 +55,7 @@ class Problem:
     codes: Ints
     weights: Floats
     objective: Objective
+    rescale: bool = False  # the prior ranks well but is on a scale of its own, so the labels set that first
 
 
 def fit_linear(
@@ -67,21 +69,30 @@ def fit_linear(
     thetas: list[Floats] = [np.zeros((features.x.shape[1] + 1, width))] * len(folds)
     held = np.any([rows for _, rows in folds], axis=0)
     best = (np.inf, PENALTIES[0], thetas[0], prior_logits)
+    *scales, scale = (_scale(problem, prior_logits, rows) for rows in (*(fit for fit, _ in folds), final))
+    offsets = [prior_logits * each.slope + each.shift for each in scales]
     with one_blas_thread():
         for penalty in PENALTIES:
             logits = prior_logits.astype(np.float64)
             for at, (fit, out) in enumerate(folds):
-                thetas[at] = _solve(problem, prior_logits, fit, penalty, thetas[at])
-                logits[out] += features.x[out] @ thetas[at][:-1] + thetas[at][-1]
+                thetas[at] = _solve(problem, offsets[at], fit, penalty, thetas[at])
+                logits[out] = offsets[at][out] + features.x[out] @ thetas[at][:-1] + thetas[at][-1]
             loss = float(log_loss(logits[held], problem.codes[held])[0].sum())
             if loss < best[0]:
                 best = (loss, penalty, thetas[0], logits)
             elif loss > 1.002 * best[0]:
                 break
-        theta = _solve(problem, prior_logits, final, best[1], best[2])
+        theta = _solve(problem, prior_logits * scale.slope + scale.shift, final, best[1], best[2])
     change = features.axes @ theta[:-1]
-    weight, bias = problem.prior.weight + change, problem.prior.bias + theta[-1] - features.centre @ change
+    weight = problem.prior.weight * scale.slope + change
+    bias = problem.prior.bias * scale.slope + scale.shift + theta[-1] - features.centre @ change
     return Head(weight.astype(np.float32), bias.astype(np.float32)), best[3]
+
+
+def _scale(problem: Problem, prior_logits: Floats, rows: Bools) -> AffineMap:
+    fit = fit_platt if prior_logits.shape[1] == 1 else fit_vector
+    z = np.ascontiguousarray(prior_logits[rows], np.float64)
+    return (fit if problem.rescale and rows.any() else fit_identity)(z, problem.codes[rows], problem.weights[rows])
 
 
 def _solve(problem: Problem, offset: Floats, rows: Bools, penalty: float, start: Floats) -> Floats:
@@ -141,11 +152,26 @@ class Fitted:
     calibration_rows: Ints
 
 
+def is_small(parts: Parts) -> bool:
+    return parts.random and len(parts.rows(Part.CALIBRATION)) < CROSS_FIT_BELOW
+
+
 def fit_frozen(
-    schema: Schema, embeddings: Floats, labels: Ints, parts: Parts, loss: Loss = "log", progress: Progress = silent
+    schema: Schema,
+    embeddings: Floats,
+    labels: Ints,
+    parts: Parts,
+    loss: Loss = "log",
+    progress: Progress = silent,
+    start: Head | None = None,
+    taught: Collection[str] = (),
+    settled: Collection[str] = (),
 ) -> Fitted:
-    """A small table is cross-fitted: every row outside the test part both trains and calibrates."""
-    cross_fit = parts.random and len(parts.rows(Part.CALIBRATION)) < CROSS_FIT_BELOW
+    """A small table is cross-fitted: every row outside the test part both trains and calibrates.
+
+    The `taught` variables begin at their part of `start`, and the `settled` ones keep it.
+    """
+    cross_fit = is_small(parts)
     rows = parts.rows(Part.TRAIN, Part.VALIDATION, *[Part.CALIBRATION] * cross_fit)
     if cross_fit:
         fold = group_folds(parts.groups[rows], FOLDS, 0)
@@ -153,12 +179,15 @@ def fit_frozen(
     else:
         held_out = [parts.of_row[rows] == Part.VALIDATION]
     features, bias = Features.of(embeddings[rows]), Targets.of(schema, labels[rows]).prevalence_bias(schema)
-    heads, out_of_fold = [], []
-    for span, codes in zip(schema.spans.values(), labels[rows].T, strict=True):
-        prior, known = Head(np.zeros((embeddings.shape[1], len(bias[span]))), bias[span]), codes >= 0
-        problem = Problem(features, prior, codes, np.ones(len(rows)), log_loss if loss == "log" else brier_loss)
-        folds = [(known & ~held, held) for held in held_out]
-        head, logits = fit_linear(problem, np.tile(bias[span], (len(rows), 1)), folds, known)
+    heads, out_of_fold, objective = [], [], log_loss if loss == "log" else brier_loss
+    for (name, span), codes in zip(schema.spans.items(), labels[rows].T, strict=True):
+        head, known = Head(np.zeros((embeddings.shape[1], len(bias[span]))), bias[span]), codes >= 0
+        if start and name in (*taught, *settled):
+            head = Head(start.weight[:, span], start.bias[span])
+        logits = head.logits(embeddings[rows])
+        if name not in settled:
+            problem = Problem(features, head, codes, np.ones(len(rows)), objective, rescale=name in taught)
+            head, logits = fit_linear(problem, logits, [(known & ~held, held) for held in held_out], known)
         heads.append(head)
         out_of_fold.append(logits)
         progress("Fitting heads", len(heads), len(schema.variables))

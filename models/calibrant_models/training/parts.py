@@ -1,7 +1,7 @@
 """Disjoint train, validation, calibration and test rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -43,6 +43,10 @@ class Parts:
 
     def rows(self, *parts: Part) -> Ints:
         return np.flatnonzero(np.isin(self.of_row, parts))
+
+    def without_test(self) -> "Parts":
+        """Its rows calibrate instead."""
+        return replace(self, of_row=np.where(self.of_row == Part.TEST, Part.CALIBRATION, self.of_row))
 
 
 def parse_part(cell: Any) -> Part:

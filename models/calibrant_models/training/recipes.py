@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from calibrant_kernels.arrays import Floats
+from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration.maps import uncalibrated
 from calibrant_models.encoders.bert.weights import Bert, Words
@@ -14,6 +14,7 @@ from calibrant_models.encoders.encoder import Encoder
 from calibrant_models.encoders.head import Head
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.network import Network
+from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
 from calibrant_models.training import conv_body
@@ -22,7 +23,9 @@ from calibrant_models.training.dataset import Dataset, shared_variables
 from calibrant_models.training.finetune import Task, finetune
 from calibrant_models.training.parts import Part
 from calibrant_models.training.targets import Examples, Loss, Targets
+from calibrant_models.training.teaching import Teaching
 
+ANSWERS_TO_VALIDATE = 20  # one in so many
 LABEL_SHARE = 0.5  # of a student's target; the rest is the teacher's probability
 
 
@@ -34,6 +37,7 @@ class Recipes:
     loss: Loss
     seed: int
     progress: Progress
+    teaching: Teaching | None = None
 
     def fine_tune(self, pretrained: Bert) -> tuple[Encoder, Head]:
         from calibrant_models.training.bert_body import BertBody, schedule_for  # `--fast` does without transformers
@@ -69,20 +73,33 @@ class Recipes:
         return Examples([*labelled.ids, *(ids for _, ids in more)], Targets(values, known), embeddings)
 
     def _augmenter(self) -> Augmenter:
-        return Augmenter(self.schema, self.reader, self._texts(), self._examples(Part.TRAIN), self.seed)
+        train = self._examples(Part.TRAIN)
+        return Augmenter(
+            self.schema, self.reader, self._texts(), Examples(train.ids, train.targets.hardened()), self.seed
+        )
 
     def _task(self, augmenter: Augmenter, examples: Examples, emphasis: float) -> Task:
         draw_epoch = partial(augmenter.epoch, examples, emphasis)
         return Task(self.schema, draw_epoch, self._examples(Part.VALIDATION), self.loss, self.seed, self.progress)
 
     def _examples(self, part: Part) -> Examples:
-        rows = self.dataset.parts.rows(part)
-        return Examples(
-            [self.dataset.tokens.ids[row] for row in rows], Targets.of(self.schema, self.dataset.data.labels[rows])
-        )
+        rows, labels = self._labelled_rows(part), self.dataset.data.labels
+        if self.teaching:
+            labels = np.where(np.isin(list(self.schema.variables), self.teaching.from_labels), labels, UNKNOWN)
+        examples = Examples([self.dataset.tokens.ids[row] for row in rows], Targets.of(self.schema, labels[rows]))
+        return examples.joined(self.teaching.examples.take(self._answered_rows(part))) if self.teaching else examples
 
     def _texts(self) -> list[str]:
-        return [self.dataset.texts[row] for row in self.dataset.parts.rows(Part.TRAIN)]
+        texts = [self.dataset.texts[row] for row in self._labelled_rows(Part.TRAIN)]
+        return texts + ([self.teaching.texts[row] for row in self._answered_rows(Part.TRAIN)] if self.teaching else [])
+
+    def _labelled_rows(self, part: Part) -> Ints:
+        rows = self.dataset.parts.rows(part)
+        return rows[:0] if self.teaching and not self.teaching.from_labels else rows
+
+    def _answered_rows(self, part: Part) -> Ints:
+        rows = np.arange(len(self.teaching.texts) if self.teaching else 0)
+        return np.flatnonzero((rows % ANSWERS_TO_VALIDATE == 0) == (part == Part.VALIDATION))
 
     def _bias(self) -> Floats:
         return self._examples(Part.TRAIN).targets.prevalence_bias(self.schema)

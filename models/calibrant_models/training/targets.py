@@ -10,6 +10,7 @@ from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.outcomes import indicators
 from calibrant_models.schema import Schema
 
+SURE = 0.8
 Loss = Literal["log", "brier"]
 
 
@@ -32,6 +33,11 @@ class Targets:
     def __getitem__(self, rows: Ints) -> "Targets":
         return Targets(self.values[rows], self.known[rows])
 
+    def hardened(self) -> "Targets":
+        """As labels, where they are all but sure."""
+        known = self.known & (abs(self.values - 0.5) > SURE - 0.5)
+        return Targets(self.values.round() * known, known)
+
     def prevalence(self) -> Floats:
         return np.asarray(self.values.sum(axis=0) / np.maximum(self.known.sum(axis=0), 1), np.float32)
 
@@ -47,3 +53,11 @@ class Examples:
     ids: Sequence[Ints]
     targets: Targets
     embeddings: Floats | None = None  # a teacher's, to imitate; NaN in the rows that have none
+
+    def take(self, rows: Ints) -> "Examples":
+        return Examples([self.ids[row] for row in rows], self.targets[rows])
+
+    def joined(self, more: "Examples") -> "Examples":
+        own, others = self.targets, more.targets
+        targets = Targets(np.vstack([own.values, others.values]), np.vstack([own.known, others.known]))
+        return Examples([*self.ids, *more.ids], targets)

@@ -1,6 +1,6 @@
 """A bundle's successor, and the held-out comparison that justifies it. Recalibrating makes one on the same encoder."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -8,19 +8,19 @@ import numpy as np
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration.reliability import reliability, top_label
-from calibrant_models.calibration.selection import FOLDS, clearly_worse
+from calibrant_models.calibration.selection import clearly_worse
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import Sample, fingerprints, unseen_sample
 from calibrant_models.outcomes import UNKNOWN, label_losses
 from calibrant_models.probes import with_bf16
 from calibrant_models.progress import Progress, silent
-from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.labelled import places, read_together
 from calibrant_models.reports.parser import weight_and_version
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.scoring import Model
-from calibrant_models.training.calibrate import calibrate_variable
-from calibrant_models.training.parts import duplicate_groups, group_folds
+from calibrant_models.training.calibrate import calibrate_variable, cross_fit
+from calibrant_models.training.parts import duplicate_groups
 
 LEAST_LABELS = 50
 
@@ -63,16 +63,19 @@ def _ece(p: Floats, codes: Ints, w: Floats) -> float:
     return reliability(*top_label(p, codes, np.full(len(p), (codes < 0).any())), w).ece
 
 
-def recalibrate_from_table(model: Model, source: TableSource, progress: Progress = silent) -> Update:
-    bundle = model.bundle
-    table = ReportTable(source, bundle.schema.columns, weight_and_version(bundle.kept), need_time=False)
-    data = read_labelled(table, bundle.schema)
-    if (weight := bundle.schema.columns.weight) and not data.weighted:
-        raise UserError(
-            f"{source.path} has no column {weight!r}, and the bundle is calibrated with those sampling weights. "
-            "Add it, with 1 in each row if the rows are a random sample."
-        )
-    sample, notes = unseen_sample(model, data, source.path, progress, to_recalibrate=True)
+def recalibrate_from_tables(model: Model, sources: Sequence[TableSource], progress: Progress = silent) -> Update:
+    bundle, weight = model.bundle, model.bundle.schema.columns.weight
+    tables = [
+        ReportTable(each, bundle.schema.columns, weight_and_version(bundle.kept), need_time=False) for each in sources
+    ]
+    for source, table in zip(sources, tables, strict=True):
+        if weight and not table.table.find(weight):
+            raise UserError(
+                f"{source.path} has no column {weight!r}, and the bundle is calibrated with those sampling weights. "
+                "Add it, with 1 in each row if the rows are a random sample."
+            )
+    data = read_together(tables, bundle.schema)
+    sample, notes = unseen_sample(model, data, places(sources), progress, to_recalibrate=True)
     texts = [model.network.reader.normalise(text) for text in data.reports.texts]
     update = recalibrate(bundle, sample, duplicate_groups(sample.ids, texts), notes, progress)
     used = fingerprints(texts)[(sample.weights > 0) & (sample.labels >= 0).any(axis=1) & update.better]
@@ -98,10 +101,7 @@ def recalibrate(
             scarce.append(f"{name} ({len(rows)})")
             continue
         z, y, w = sample.logits[rows, bundle.schema.spans[name]], codes[rows], sample.weights[rows]
-        old, fold = bundle.calibrations[name].apply(z), group_folds(groups[rows], FOLDS, 0)
-        new = np.empty_like(old)
-        for held in (fold == each for each in range(FOLDS)):
-            new[held] = calibrate_variable(bundle.schema.variables[name], z[~held], y[~held], w[~held]).apply(z[held])
+        old, new = bundle.calibrations[name].apply(z), cross_fit(bundle.schema.variables[name], z, y, w, groups[rows])
         better = clearly_worse(label_losses(old, y), label_losses(new, y), w, 1)
         comparisons[name] = compare(old, new, y, w, better)
         if better:

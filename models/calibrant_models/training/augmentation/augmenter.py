@@ -7,6 +7,7 @@ say nothing, so a model is sure of nonsense there. These examples only ever trai
 import random
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
@@ -77,8 +78,7 @@ class Augmenter:
         short = self.short_texts(round(FILLER_SHARE * len(self._texts)), round(STATEMENT_SHARE * len(self._texts)))
         if embeddings is not None:
             embeddings = np.pad(embeddings, ((0, len(short.ids)), (0, 0)), constant_values=np.nan)
-        targets = Targets(np.vstack([values, short.targets.values]), np.vstack([known, short.targets.known]))
-        return Examples([*ids, *short.ids], targets, embeddings)
+        return replace(Examples(ids, Targets(values, known)).joined(short), embeddings=embeddings)
 
     def short_texts(self, fillers: int, statements: int) -> Examples:
         """Texts that say nothing, whose answer is the prevalence; and lone sentences that say one thing."""
