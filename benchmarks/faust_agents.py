@@ -15,6 +15,7 @@ import orjson
 from benchmarks.no_encoder import model_without_encoder
 from calibrant_stream.codecs.arrow import json_rows
 from calibrant_stream.codecs.calibrated import record_headers
+from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.config import Scorer, read_config
 
@@ -52,9 +53,9 @@ async def main(job, config, records):
     async def score(stream):
         """Calibrant's own batch arithmetic, so that only the plumbing differs."""
         model, out = model_without_encoder(config.bundle), app.topic(kafka.topic("calibrated"))
-        reader = NarrativeReader(model.card, Scorer())
+        reader, decoder = NarrativeReader(model.card, Scorer()), Decoder(kafka, "narratives")
         async for values in stream.take(config.scorer.batch_size, within=config.scorer.deadline_ms / 1000):
-            reports, _ = reader.read(values)
+            reports, *_ = reader.read(values, decoder)
             table, encoded = model.score_reports(reports, time.time_ns() // 1000)
             for id_, value, headers in zip(
                 reports.ids, json_rows(table), record_headers(model.card, encoded.logits), strict=True

@@ -3,14 +3,14 @@
 import numpy as np
 
 from calibrant_models.bundle import load_bundle
-from calibrant_models.network import Encoded
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
+from calibrant_models.scoring.network import Encoded
 
-PRELUDE = "import benchmarks.no_encoder as n, calibrant_stream.scorer.serving as s; s.Network = n.TokenizerOnly"
+PRELUDE = "import benchmarks.no_encoder as n, calibrant_models.scoring.model as s; s.Network = n.TokenizerOnly"
 
 
 class StoredLogits:
-    def __init__(self, bundle, backend=None):
+    def __init__(self, bundle):
         self._logits = bundle.held_out.logits.astype(np.float32)
 
     def encode(self, texts):
@@ -20,7 +20,7 @@ class StoredLogits:
 
 
 class TokenizerOnly(StoredLogits):
-    def __init__(self, bundle, backend=None):
+    def __init__(self, bundle, *_):
         super().__init__(bundle)
         self._reader = bundle.reader()
 

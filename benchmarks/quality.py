@@ -18,11 +18,11 @@ from calibrant.analysis.aggregation.aggregate import aggregate
 from calibrant.tables.source import FileSource
 from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.evaluation.decisions import costs
-from calibrant_models.network import Encoded
 from calibrant_models.policy import Rule
 from calibrant_models.reports.parser import Reports
 from calibrant_models.schema import DEFAULT_ENCODER, Schema
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
+from calibrant_models.scoring.network import Encoded
 from calibrant_models.training.calibrate import calibrate
 from calibrant_models.training.linear import fit_frozen
 from tests.support.tiny import save

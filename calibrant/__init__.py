@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from calibrant.api import evaluate, recalibrate, train
     from calibrant_models.calibration.estimator import Calibrator
     from calibrant_models.errors import UserError
-    from calibrant_models.scoring import Model
-    from calibrant_models.scoring import load_model as load
+    from calibrant_models.scoring.model import Model
+    from calibrant_models.scoring.model import load_model as load
 
 __all__ = ["Calibrator", "Model", "UserError", "evaluate", "load", "metrics", "recalibrate", "train"]
 _HOMES = {
     "Calibrator": ("calibrant_models.calibration.estimator", "Calibrator"),
-    "Model": ("calibrant_models.scoring", "Model"),
+    "Model": ("calibrant_models.scoring.model", "Model"),
     "UserError": ("calibrant_models.errors", "UserError"),
-    "load": ("calibrant_models.scoring", "load_model"),
+    "load": ("calibrant_models.scoring.model", "load_model"),
     **{name: ("calibrant.api", name) for name in ("train", "evaluate", "recalibrate")},
 }
 

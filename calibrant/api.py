@@ -24,7 +24,7 @@ from calibrant_models.reports.frames import FrameSource
 from calibrant_models.reports.labelled import NoLabels
 from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import Schema, read_schema
-from calibrant_models.scoring import load_model
+from calibrant_models.scoring.model import load_model
 from calibrant_models.settings import check_settings
 from calibrant_models.training import train as training
 from calibrant_models.training.targets import Loss

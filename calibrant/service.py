@@ -8,11 +8,15 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from calibrant_stream.config import Config, Role, read_config
 from calibrant_stream.local.broker import local_broker
 from calibrant_stream.runtime.processes import log_as_json, supervised
 from calibrant_stream.runtime.tether import when_released
+
+if TYPE_CHECKING:
+    from calibrant_stream.runtime.serving import Served
 
 log = logging.getLogger(__name__)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -45,6 +49,18 @@ def run_role(path: Path, role: Role, *, tethered: bool) -> None:
     asyncio.run(_run_role(read_config(path), path, role))
 
 
+def run_server(served: "Served", host: str, port: int) -> None:
+    from calibrant_stream.server.app import Server
+
+    async def run() -> None:
+        server, stop = Server(served, host, port), asyncio.Event()
+        _settle_in(stop)
+        await server.run(stop)
+
+    log_as_json("serve")
+    asyncio.run(run())
+
+
 def run_broker(port: int, data: Path | None) -> int:
     stop = _stop_event()
     with local_broker(port, data) as broker:
@@ -63,9 +79,8 @@ async def _run_role(config: Config, path: Path, role: Role) -> None:
     context = Context(config, Endpoints(role), asyncio.Event())
     if role == "scorer":
         from calibrant_stream.scorer.role import Scorer
-        from calibrant_stream.scorer.serving import Serving
 
-        work, port = Scorer(context, Serving(context, path)).run, config.scorer.port
+        work, port = Scorer(context, path).run, config.scorer.port
     elif role == "sink":
         from calibrant_stream.sink.role import Sink
 
@@ -77,13 +92,18 @@ async def _run_role(config: Config, path: Path, role: Role) -> None:
         monitor = MonitorRole(context)
         context.endpoints.routes["/"] = Dashboard(monitor, path).page
         work, port = monitor.run, config.monitor.port
-    for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, context.stop.set)
-    gc.freeze()  # or each full collection walks every library's objects, and stalls a batch
-    gc.set_threshold(50_000)
+    _settle_in(context.stop)
     async with context.endpoints.serve(config.listen, port):
         await work()
     log.info("Stopped")
+
+
+def _settle_in(stop: asyncio.Event) -> None:
+    """Once everything is loaded."""
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    gc.freeze()  # or each full collection walks every library's objects, and stalls a batch
+    gc.set_threshold(50_000)
 
 
 def _stop_event() -> threading.Event:

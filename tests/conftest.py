@@ -1,5 +1,6 @@
 import os
 import sys
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import calibrant
 from calibrant.cli import main
 from calibrant_stream.local.broker import local_broker
 from tests.support import tiny
-from tests.support.programs import program
+from tests.support.programs import BUCKET, S3_LOGIN, program, seaweedfs
 
 
 @pytest.fixture(scope="session")
@@ -89,3 +90,17 @@ def page():
         opened.on("request", lambda request: opened.fetched.append(request.url))
         opened.on("dialog", lambda dialog: (opened.dialogs.append(dialog.message), dialog.dismiss()))
         yield opened
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with seaweedfs(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The URL of an empty prefix."""
+    for name, value in (S3_LOGIN | {"AWS_ENDPOINT_URL": s3_server}).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"

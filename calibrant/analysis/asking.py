@@ -31,7 +31,7 @@ from calibrant_models.reports.parser import version_of
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import MULTILINGUAL_ENCODER, Schema
-from calibrant_models.scoring import probability_column
+from calibrant_models.scoring.model import probability_column
 from calibrant_models.teachers.answers import LABELLED_BY
 from calibrant_models.teachers.teacher import Answer, Question, Teacher, questions_of
 

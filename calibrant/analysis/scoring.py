@@ -24,7 +24,7 @@ from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.status import STATUS_NAMES
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
 from calibrant_stream.codecs.arrow import json_rows
 
 
@@ -46,7 +46,13 @@ class _Survey:
 
 
 def score_file(
-    model: Model, source: TableSource, out: Path, *, raw: bool = False, progress: Progress = silent
+    model: Model,
+    source: TableSource,
+    out: Path,
+    *,
+    raw: bool = False,
+    explain: bool = False,
+    progress: Progress = silent,
 ) -> ScoreSummary:
     check_writable(out)
     table = ReportTable(source, model.bundle.schema.columns, model.bundle.kept)
@@ -55,11 +61,13 @@ def score_file(
     check_writable(out, sum(sizes))
     folder = out.with_name(f".{out.name}.partial")
     with lock_or_refuse(folder / "lock", f"Another run is writing {out}. Wait for it, or choose another --out."):
-        _forget_other_jobs(folder, repr((model.card.key, raw, survey.texts_digest, survey.fields_digest, sizes)))
+        _forget_other_jobs(
+            folder, repr((model.card.key, raw, explain, survey.texts_digest, survey.fields_digest, sizes))
+        )
         paths = [folder / f"{number}.arrow" for number in range(len(sizes))]
         resumed = done = sum(size for size, path in zip(sizes, paths, strict=True) if path.exists())
         progress("Scoring", done, sum(sizes))
-        for rows in _score_missing(model, table, paths, raw):
+        for rows in _score_missing(model, table, paths, raw, explain):
             done += rows
             progress("Scoring", done, sum(sizes))
         statuses = Counter(dict.fromkeys(STATUS_NAMES, 0))
@@ -72,7 +80,7 @@ def score_file(
                 truncated.update(piece["truncated"].to_pylist())
                 yield piece.append_column(WEIGHT_COLUMN, pa.repeat(weight or "", len(piece))) if marked else piece
 
-        columns, weight = model.card.raw_columns if raw else model.card.columns, model.card.spec.columns.weight
+        columns, weight = model.card.columns_with(raw=raw, explain=explain), model.card.spec.columns.weight
         # Only Parquet has room for the card. Other files may travel without theirs, and must keep their totals.
         doubtful = any(may_be_weight(name) or kind in ("weight", "number") for name, kind in model.card.kept.items())
         if marked := doubtful and out.suffix.lower() != ".parquet":
@@ -122,11 +130,11 @@ def _forget_other_jobs(folder: Path, job: str) -> None:
         marker.write_text(job, "utf-8")
 
 
-def _score_missing(model: Model, table: ReportTable, paths: list[Path], raw: bool) -> Iterator[int]:
+def _score_missing(model: Model, table: ReportTable, paths: list[Path], raw: bool, explain: bool) -> Iterator[int]:
     """Yields each piece's rows as it is kept."""
     missing = [not path.exists() for path in paths]
     pieces = (reports for reports, wanted in zip(table, missing, strict=True) if wanted)
-    for path, piece in zip(compress(paths, missing), model.score_pieces(pieces, raw=raw), strict=True):
+    for path, piece in zip(compress(paths, missing), model.score_pieces(pieces, raw=raw, explain=explain), strict=True):
         with atomic_file(path) as scratch:
             feather.write_feather(piece, scratch, compression="uncompressed")
         yield len(piece)

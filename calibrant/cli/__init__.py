@@ -31,8 +31,10 @@ for command in (
     training.recalibrate,
     training.learn,
     service.run,
+    service.serve,
     service.broker,
     service.publish,
+    service.redrive,
     service.doctor,
 ):
     app.command()(command)

@@ -18,25 +18,25 @@ def score(
     out: NewTable,
     policy: PolicyPath = None,
     raw: Annotated[bool, Option("--raw", help="Add the uncalibrated v_prob, for audit.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Add v_evidence, a sentence copied from the narrative.")] = False,
     backend: Backend = "auto",
 ) -> None:
-    """Score a table. If it is interrupted, the same command resumes.
+    """Score a table. Both it and --out may be s3:// paths. If it is interrupted, the same command resumes.
 
     Example: calibrant score bundle reports.csv --out scored.parquet
     """
     from calibrant.analysis.scoring import score_file
     from calibrant.reports import terminal
-    from calibrant_models.files import refuse_overwriting
-    from calibrant_models.scoring import load_model
+    from calibrant.tables.remote import local_copies, shown
+    from calibrant_models.scoring.model import load_model
 
-    refuse_overwriting([out], [bundle, table, policy])
-    model = load_model(bundle, policy, backend)
-    with terminal.progress_bar() as progress:
-        summary = score_file(model, read(table), out, raw=raw, progress=progress)
+    with local_copies([out], [bundle, table, policy]) as copies, terminal.progress_bar() as progress:
+        model, target = load_model(bundle, policy, backend), copies.output(out)
+        summary = score_file(model, read(copies.input(table)), target, raw=raw, explain=explain, progress=progress)
     terminal.show_notes(summary.notes)
     statuses = ", ".join(f"{count:,} {status}" for status, count in summary.statuses.items())
     resumed = f" {summary.resumed:,} were scored before the interruption." if summary.resumed else ""
-    terminal.say(f"Wrote {summary.rows:,} rows to {out}: {statuses}; {summary.truncated:,} truncated.{resumed}")
+    terminal.say(f"Wrote {summary.rows:,} rows to {shown(out)}: {statuses}; {summary.truncated:,} truncated.{resumed}")
 
 
 @reads_tables
@@ -86,7 +86,9 @@ def evaluate(
 @reads_tables
 def aggregate(
     read: Reading,
-    scored: Annotated[Path, Argument(metavar="SCORED", help="A file that score wrote, or the sink's folder.")],
+    scored: Annotated[
+        Path, Argument(metavar="SCORED", help="A file that score wrote, or the sink's folder. It may be in S3.")
+    ],
     out: NewTable,
     more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     by: Annotated[list[str] | None, Option(metavar="COLUMN…", help="Kept columns, month or year.")] = None,
@@ -103,27 +105,28 @@ def aggregate(
     """
     from calibrant.analysis.aggregation import aggregate as aggregation
     from calibrant.reports import terminal, trend
+    from calibrant.tables.remote import local_copies, shown
     from calibrant.tables.writer import check_writable, write_table
     from calibrant_models.bundle import load_bundle
-    from calibrant_models.files import refuse_overwriting
 
     if more and not by:
         raise UserError(f"Give one scored file or folder, not also {more[0]}.")
     if weight and unweighted:
         raise UserError("--weight and --unweighted contradict each other. Choose one.")
     keys = [*(by or []), *(more or [])]
-    refuse_overwriting([out, plot], [scored, labels, *(bundle or [])])
     check_writable(out)
     if plot:
         trend.check_plottable(plot)
-    cards = [load_bundle(path).card() for path in bundle or []]
-    sample = read(labels) if labels else None
-    result = aggregation.aggregate(read(scored), keys, sample, "" if unweighted else weight, cards, time_zone)
-    if plot:
-        trend.write_trend(plot, result.table, keys)
-    write_table(out, result.table.schema, [result.table])
+    with local_copies([out, plot], [scored, labels, *(bundle or [])]) as copies:
+        target, picture = copies.output(out), plot and copies.output(plot)
+        cards = [load_bundle(path).card() for path in bundle or []]
+        source, sample = read(copies.input(scored)), read(copies.input(labels)) if labels else None
+        result = aggregation.aggregate(source, keys, sample, "" if unweighted else weight, cards, time_zone)
+        if picture:
+            trend.write_trend(picture, result.table, keys)
+        write_table(target, result.table.schema, [result.table])
     terminal.show_notes(result.notes)
-    terminal.say(f"Wrote {len(result.table):,} rows to {out}.")
+    terminal.say(f"Wrote {len(result.table):,} rows to {shown(out)}.")
 
 
 @reads_tables
@@ -146,7 +149,7 @@ def drift(
     from calibrant_models.drift import replay
     from calibrant_models.drift.settings import MonitorSettings
     from calibrant_models.files import refuse_overwriting, write_atomically
-    from calibrant_models.scoring import load_model
+    from calibrant_models.scoring.model import load_model
     from calibrant_stream.config import read_config
 
     refuse_overwriting([out], [bundle, table, policy, config])

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from calibrant.cli.options import ConfigPath, Reading, TablePath, reads_tables
+from calibrant.cli.options import Backend, BundlePath, ConfigPath, PolicyPath, Reading, TablePath, reads_tables
 from calibrant_models.errors import UserError
 
 
@@ -45,6 +45,40 @@ def run(
     if role is None:
         raise Exit(service.run_all(config))
     service.run_role(config, role, tethered=tethered)
+
+
+def serve(
+    bundle: BundlePath,
+    policy: PolicyPath = None,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 9313,
+    host: Annotated[str, Option(help="Any but loopback needs a token in CALIBRANT_SERVE_TOKEN.")] = "127.0.0.1",
+    backend: Backend = "auto",
+) -> None:
+    """Answer POST /score with calibrated records, until SIGTERM or Ctrl-C.
+
+    Example: calibrant serve bundle --port 9313
+    """
+    from calibrant import service
+    from calibrant_stream.runtime.serving import Served
+
+    service.run_server(Served(bundle, policy, backend), host, port)
+
+
+def redrive(config: ConfigPath) -> None:
+    """Send the dead letters back to the narratives topic, once their cause is fixed.
+
+    Example: calibrant redrive calibrant.toml
+    """
+    from calibrant.reports import terminal
+    from calibrant_stream import redrive as redriving
+    from calibrant_stream.config import read_config
+
+    done = redriving.redrive(settings := read_config(config))
+    if done.superseded:
+        terminal.show_notes([f"{done.superseded:,} were left, as a later version of their report has come since."])
+    if done.incomplete:
+        terminal.show_notes([f"{done.incomplete:,} were left, as they were cut to fit or are not from this input."])
+    terminal.say(f"Sent {done.sent:,} dead letters back to {settings.kafka.topic('narratives')}.")
 
 
 def broker(

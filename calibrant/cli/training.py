@@ -225,7 +225,7 @@ def learn(
     from calibrant.reports import summaries, terminal
     from calibrant_models.bundle import check_replaceable
     from calibrant_models.files import refuse_overwriting
-    from calibrant_models.scoring import load_model
+    from calibrant_models.scoring.model import load_model
     from calibrant_models.training import learn as learning
 
     refuse_overwriting([out], [bundle, feedback, texts])

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -89,7 +90,10 @@ async def _watch(config: Config, roles: Roles, seen: Seen, total: int) -> None:
 
 
 def _has_finished(config: Config, seen: Seen, reports: int, labels: int) -> bool:
-    if min(seen.records, sum(pq.read_metadata(f).num_rows for f in config.sink.path.glob("*/*.parquet"))) < reports:
+    if (
+        min(seen.records, sum(pq.read_metadata(f).num_rows for f in Path(config.sink.path).glob("*/*.parquet")))
+        < reports
+    ):
         return False
     try:
         state = Store(config.monitor.state, read_only=True)

@@ -74,7 +74,7 @@ class Dashboard:
 
     def _condition(self, role: Role, state: RoleState) -> Condition:
         endpoints = self._monitor.context.endpoints
-        if endpoints.trouble:
+        if endpoints.trouble or endpoints.waiting:
             return Condition("waiting for its file", "bad") if role == "monitor" else Condition("unknown", "warn")
         if not endpoints.connected or not state.lag:
             return Condition("unknown", "warn", state.unknown_because or "")
@@ -92,6 +92,8 @@ class Dashboard:
         monitor, endpoints = self._monitor, self._monitor.context.endpoints
         if endpoints.trouble:
             return Condition("The monitor is waiting for its file", "bad", endpoints.trouble)
+        if endpoints.waiting:
+            return Condition("The monitor is waiting for the schema registry", "bad", endpoints.waiting)
         if not endpoints.connected:
             return Condition(f"Kafka unreachable since {moment(endpoints.last_connected)}", "bad", endpoints.outage)
         for tone in ("bad", "warn"):

@@ -22,7 +22,8 @@ from calibrant_models.stored import FloatArray, Stored, check_format
 FORMAT = 2
 FORMAT_KEY, CARDS_KEY = b"calibrant.format", b"calibrant.cards"
 ROWS_OF_KEY = b"calibrant.rows_of"  # where a file's ids are row numbers, a digest of the table that they number
-CALIBRATED, RAW = "_calibrated_prob", "_prob"
+BACKFILL_CARD = "_card"  # a folder beside a backfill's Parquet files, which engines write without our metadata
+CALIBRATED, RAW, EVIDENCE = "_calibrated_prob", "_prob", "_evidence"
 WEIGHT_COLUMN = "weight_column"  # in a scored file that is not Parquet: the name of its sampling weights, if any
 WEIGHT_NAME = re.compile(r"weight|wgt|wt$|^w$|expansion|权重|重み")
 
@@ -70,6 +71,11 @@ class Card(Stored):
     def raw_columns(self) -> pa.Schema:
         return output_columns(self.spec, self.kept, self.policy, raw=True)
 
+    def columns_with(self, *, raw: bool = False, explain: bool = False) -> pa.Schema:
+        if explain:
+            return output_columns(self.spec, self.kept, self.policy, raw=raw, explain=True)
+        return self.raw_columns if raw else self.columns
+
 
 def read_card(content: bytes, place: object) -> Card:
     check_format(place, orjson.loads(content).get("format"), FORMAT)
@@ -89,7 +95,7 @@ def may_be_weight(name: str) -> bool:
     return bool(WEIGHT_NAME.search(name_key(name)))
 
 
-def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bool) -> pa.Schema:
+def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bool, explain: bool = False) -> pa.Schema:
     number, text = pa.float64(), pa.string()
     fields = [*field_schema(kept), ("bundle", text), *([] if policy is None else [("policy", text)])]
     fields += [("scored_at", TIMESTAMP), ("status", text), ("truncated", pa.bool_())]
@@ -102,6 +108,7 @@ def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bo
         if policy is not None and (rule := policy.root.get(name)):
             own |= {"_action": text} if rule.actions else {}
             own |= {} if rule.explore is None else {"_shown": text, "_chance": number}
+        own |= {EVIDENCE: text} if explain else {}
         fields += [(name + suffix, kind) for suffix, kind in own.items()]
     columns = pa.schema(fields)
     [(commonest, times)] = Counter(map(name_key, columns.names)).most_common(1)
@@ -111,12 +118,11 @@ def output_columns(schema: Schema, kept: Kept, policy: Policy | None, *, raw: bo
     return columns
 
 
-def column_changes(old: pa.Schema, new: pa.Schema) -> str:
-    """In words; empty if there are none."""
-    before, after = ({field.name: field.type for field in columns} for columns in (old, new))
+def column_losses(old: pa.Schema, new: pa.Schema) -> str:
+    """What a reader of the old columns would miss in the new, in words. Empty if nothing."""
+    after = {field.name: field.type for field in new}
     changes = {
-        "adds": [name for name in after if name not in before],
-        "drops": [name for name in before if name not in after],
-        "retypes": [name for name in after if name in before and before[name] != after[name]],
+        "drops": [name for name in old.names if name not in after],
+        "retypes": [field.name for field in old if after.get(field.name, field.type) != field.type],
     }
-    return "; ".join(f"{verb} {', '.join(names)}" for verb, names in changes.items() if names)
+    return " and ".join(f"{verb} {', '.join(names)}" for verb, names in changes.items() if names)

@@ -2,7 +2,13 @@
 
 import importlib.util
 
-EXTRA_MODULES = {"train": ("torch", "transformers"), "endpoint": ("openai",), "tensorrt": ("tensorrt", "cuda")}
+EXTRA_MODULES = {
+    "train": ("torch", "transformers"),
+    "endpoint": ("openai",),
+    "tensorrt": ("tensorrt", "cuda"),
+    "registry": ("confluent_kafka", "fastavro"),
+    "aws": ("boto3", "aws_msk_iam_sasl_signer"),
+}
 
 
 class UserError(ValueError):

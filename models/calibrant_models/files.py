@@ -1,6 +1,7 @@
 """How files are written: whole or not at all, by one process, and never over an input."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -22,7 +23,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def is_url(path: Path) -> bool:
+    """As a path, s3://bucket/key has become s3:/bucket/key."""
+    return len(path.parts) > 1 and bool(re.fullmatch(r"[a-z][a-z0-9+]+:", path.parts[0]))
+
+
 def refuse_overwriting(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """For a command that takes only local paths."""
+    for path in filter(is_url, filter(None, [*outputs, *inputs])):
+        url = str(path).replace(":/", "://", 1)
+        raise UserError(
+            f"{url} is not a local path. Only the sink, and the tables of score and aggregate, can be in S3."
+        )
+    check_apart(outputs, inputs)
+
+
+def check_apart(outputs: list[Path | None], inputs: list[Path | None]) -> None:
     """Check, before any work, that no output is an input, lies in one, holds one, or is named twice."""
     taken = [path for path in inputs if path is not None]
     for output in filter(None, outputs):

@@ -37,8 +37,9 @@ def make_probes(encoder: Encoder, settings: Text) -> Probes:
 class PrecisionTrial:
     """bf16 against fp32 on real reports. Probes are too few to show whether it keeps the tolerance."""
 
-    def __init__(self, bundle: Bundle, reduced: Backend) -> None:
-        self._bundle, self.reduced, self.exact = bundle, reduced, open_backend("openvino-fp32", bundle.encoder)
+    def __init__(self, bundle: Bundle, reduced: Backend, threads: int | None = None) -> None:
+        self._bundle, self.reduced = bundle, reduced
+        self.exact = open_backend("openvino-fp32", bundle.encoder, threads=threads)
         self._tried: set[bytes] = set()
         self._errors: list[Floats] = []
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from calibrant_models.errors import UserError
 
 T = TypeVar("T")
+MAY_BE_SECRET = ("password", "webhook", "registry", "token_url", "routing_key")
 
 
 class Section(BaseModel):
@@ -39,6 +40,6 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing":
         return f"{key} is required"
     message = str(problem["msg"]).removeprefix("Value error, ")
-    if isinstance(problem["input"], dict) or "password" in key or "webhook" in key:
+    if isinstance(problem["input"], dict) or any(word in key for word in MAY_BE_SECRET):
         return f"{key}: {message}" if key else message
     return f"{key} = {problem['input']!r}: {message}"

@@ -38,6 +38,9 @@ def publish_table(
     """The records sent, their topic, and notes. The whole table is checked before any of it is sent."""
     bundle = load_bundle(config.bundle)
     kind: TopicKind = "labels" if labels else "narratives"
+    if (form := getattr(config.kafka.formats, kind)) not in ("json", "connect") or (config.kafka.fields and not labels):
+        setting = "[kafka.fields]" if form in ("json", "connect") else f"[kafka.formats] {kind} = {form!r}"
+        raise UserError(f"publish writes flat JSON, which is not read under {setting}. Use that topic's own producer.")
     notes = [] if labels else ReportTable(source, bundle.schema.columns, bundle.kept).notes
 
     def records() -> Iterator[Keyed]:

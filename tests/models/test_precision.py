@@ -12,9 +12,10 @@ import pytest
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.encoders.bert.weights import WORDS
 from calibrant_models.encoders.runtimes import choice
-from calibrant_models.network import Network
 from calibrant_models.probes import ROWS_TO_TRY, TEXTS, settle_precision, with_bf16
-from calibrant_stream.scorer import serving
+from calibrant_models.scoring.network import Network
+from calibrant_stream.runtime.listener import Listener
+from calibrant_stream.runtime.serving import Served, Serving
 
 REPORTS = synthetic_reports(2 * ROWS_TO_TRY, 4)["text"].to_pylist()
 
@@ -60,10 +61,10 @@ def test_training_records_a_verdict_only_on_enough_reports(model, processor, err
 
 
 def test_a_swap_to_a_bundle_that_needs_fp32_falls_back_as_a_restart_would(model, processor, tmp_path):
-    served, precisions = None, []
+    precisions = []
+    with_bf16(model.bundle, True).save(tmp_path / "bundle")
+    serving = Serving(Listener("test"), lambda: Served(tmp_path / "bundle", None, "openvino"))
     for allowed in (True, False, True):
         with_bf16(model.bundle, allowed).save(tmp_path / "bundle")
-        config = serving.Config(bundle=tmp_path / "bundle", scorer={"backend": "openvino"}, sink={"path": tmp_path})
-        served = serving._load(config, served)
-        precisions.append(served.network.backend.precision)
+        precisions.append(serving._load(serving.model.card).network.backend.precision)
     assert precisions == ["bf16", "fp32", "bf16"]

@@ -16,7 +16,7 @@ from calibrant_models.bundle import FILES, load_bundle
 from calibrant_models.calibration.maps import AffineMap
 from calibrant_models.errors import UserError
 from calibrant_models.reports.table import CHUNK_ROWS
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
 from tests.support.tiny import save
 
 CLASSES = SCHEMA.variables["collision"].classes

@@ -25,7 +25,8 @@ from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Store
 from calibrant_stream.codecs.calibrated import runs
 from calibrant_stream.kafka.positions import Position
-from calibrant_stream.sink.ledger import Ledger, folder_columns
+from calibrant_stream.sink.ledger import Ledger, folder_for
+from calibrant_stream.sink.stores import DiskStore
 
 EXPECTED = json.loads((Path(__file__).parent / "v1" / "expected.json").read_text())
 
@@ -52,7 +53,7 @@ def test_a_card_and_a_records_header_agree_with_their_bundle(stored):
     record = json.loads((stored / "record.json").read_text())
     headers = [(name, bytes.fromhex(value)) for name, value in record["headers"].items()]
     [run] = runs([SimpleNamespace(value=record["value"].encode(), headers=headers)])
-    [row] = run.table(card.columns).to_pylist()
+    [row] = run.table(card).to_pylist()
     assert run.card == bundle.id
     assert bundle.probabilities(run.logits)[0, 0] == pytest.approx(row["rollover_calibrated_prob"], abs=1e-12)
 
@@ -60,17 +61,17 @@ def test_a_card_and_a_records_header_agree_with_their_bundle(stored):
 def test_a_sink_folder_keeps_its_totals_and_its_place(stored):
     folder = stored / "sink"
     assert len(pq.read_table(folder)) == 150
-    assert folder_columns(folder) == load_bundle(stored / "bundle").card().raw_columns
+    assert folder_for(DiskStore(folder), columns := load_bundle(stored / "bundle").card().raw_columns) == ("", columns)
     for name, offset in EXPECTED["offsets"].items():
         topic, partition = name.split("-")
-        assert Ledger(folder, topic, int(partition)).resume().offset == offset
+        assert Ledger(DiskStore(folder), topic, int(partition)).resume().offset == offset
     for row, wanted in zip(aggregate(FileSource(folder), []).table.to_pylist(), EXPECTED["totals"], strict=True):
         assert row == pytest.approx(wanted)
 
 
 def test_a_sink_goes_on_in_a_released_ledger_and_fences_a_second_one(stored):
     name, offset = next(iter(EXPECTED["offsets"].items()))
-    first, second = (Ledger(stored / "sink", *name.split("-")) for _ in range(2))
+    first, second = (Ledger(DiskStore(stored / "sink"), *name.split("-")) for _ in range(2))
     row = pq.read_table(stored / "sink")[:1]
     assert first.resume() == second.resume()
     first.commit(row, Position(offset=offset + 1))

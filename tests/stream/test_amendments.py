@@ -11,12 +11,14 @@ from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant.tables.source import FileSource
 from calibrant_models.drift.windows import window
 from calibrant_models.schema import Columns, Schema, Variable
+from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.narratives import NarrativeReader
-from calibrant_stream.config import Scorer
+from calibrant_stream.config import Kafka, Scorer
 from calibrant_stream.publish import narrative_records
 from tests.support import tiny
 
 OPENING = "V1 was heading north on the interstate. "
+JSON = Decoder(Kafka(), "narratives")
 ROLLED, UPRIGHT = OPENING + "It ran into a ditch. It rolled over.", OPENING + "It ran into the back of V2."
 A_YEAR_AHEAD = "import time; now = time.time_ns; time.time_ns = lambda: now() + 365 * 86_400 * 10**9"
 
@@ -68,7 +70,7 @@ def test_the_config_says_how_dates_are_read_and_a_dead_letter_names_its_key(mode
     def month(card, time, **settings):
         reader = NarrativeReader(card, Scorer(**settings))
         record = json.dumps({"id": "a", card.spec.columns.text[0]: ROLLED, "time": time}).encode()
-        reports, problems = reader.read([record])
+        reports, _, problems = reader.read([record], JSON)
         return problems[0] if problems else reports.fields["time"][0].as_py().month
 
     assert month(calibrant.load(published).card, "03/04/2021", date_order="mdy") == 3
@@ -82,7 +84,7 @@ def test_a_published_narrative_is_joined_as_in_a_file(model, tmp_path):
     source = FileSource(tiny.save(pa.table(parts), tmp_path / "a.csv"), text_columns=tuple(parts))
     reader = NarrativeReader(model.card, Scorer())
     assert (
-        reader.read([value for _, value in narrative_records(source, model.card.spec, model.card.kept)])[0].texts
+        reader.read([value for _, value in narrative_records(source, model.card.spec, model.card.kept)], JSON)[0].texts
         == texts
     )
 

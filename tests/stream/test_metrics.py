@@ -1,12 +1,11 @@
-import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from calibrant_stream.config import ROLES
+from tests.support.programs import program
 from tests.support.rig import narrative, reports
 
 ROOT = Path(__file__).parents[2]
@@ -14,9 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def promtool():
-    if not (found := shutil.which("promtool")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no promtool on the PATH")
-    return found
+    return program("promtool", source="Debian's prometheus")
 
 
 def test_counters_start_at_0_names_pass_promtool_and_the_rules_name_real_metrics(rig, promtool):

@@ -66,7 +66,7 @@ def test_ordinary_and_bad_records_each_find_their_place(rig, model):
 def planted(body):
     return f"""
 import time
-from calibrant_models.network import Network
+from calibrant_models.scoring.network import Network
 encode, calls = Network.encode, []
 def planted(self, texts):
     calls.append(texts)
@@ -124,7 +124,7 @@ def test_a_broken_or_reshaping_change_is_refused_and_a_sound_one_taken(rig, othe
     rig.wait(lambda: "head.safetensors does not match" in rig.log(scorer))
     policy.write_text("[collision]\nmin_probability = 0.8")
     rig.configure(bundle=serving)
-    rig.wait(lambda: "adds collision_action; drops rollover_action" in rig.log(scorer))
+    rig.wait(lambda: "it drops rollover_action" in rig.log(scorer))
     rig.send("narratives", [GOOD])
     [first] = scored(rig, 1)
     policy.write_text("[rollover]\nfalse_positive_cost = 0\nfalse_negative_cost = 1")

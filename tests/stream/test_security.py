@@ -1,7 +1,10 @@
 """A cluster with TLS, SASL and an authorizer, where each role has only the ACLs that the manual lists."""
 
 import asyncio
+import base64
+import json
 import re
+import time
 import uuid
 from itertools import product
 from pathlib import Path
@@ -12,10 +15,12 @@ from confluent_kafka import admin
 from cryptography.hazmat.primitives import serialization
 
 from calibrant_models.errors import UserError
-from calibrant_stream.config import ROLES, TOPIC_KINDS
+from calibrant_stream.config import ROLES, TOPIC_KINDS, Kafka
 from calibrant_stream.kafka.access import check_access
+from calibrant_stream.kafka.oauth import token_provider
 from calibrant_stream.local.broker import Broker, free_port
 from tests.support.rig import Rig, labels, narrative, reports
+from tests.support.stand_in import StandIn
 
 PASSWORD = "hunter2-secret"
 MECHANISMS = {"scorer": "PLAIN", "sink": "SCRAM-SHA-256", "monitor": "SCRAM-SHA-512"}
@@ -40,11 +45,14 @@ def secure(tmp_path_factory):
     broker, modules = Broker(folder), "org.apache.kafka.common.security"
     broker.secure = f"127.0.0.1:{free_port()}"
     plain = f'{modules}.plain.PlainLoginModule required user_scorer="{PASSWORD}";'
+    oauth = f"{modules}.oauthbearer.OAuthBearerLoginModule required;"
     scram = f"{modules}.scram.ScramLoginModule required;"
     broker.settings = {
         "listeners": f"PLAINTEXT://{broker.bootstrap},SASL_SSL://{broker.secure},CONTROLLER://127.0.0.1:{broker.controller_port}",
         "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
-        "sasl.enabled.mechanisms": ",".join(MECHANISMS.values()),
+        "sasl.enabled.mechanisms": ",".join([*MECHANISMS.values(), "OAUTHBEARER"]),
+        "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": oauth,
+        "listener.name.sasl_ssl.oauthbearer.connections.max.reauth.ms": "3600000",  # or when the token expires
         "listener.name.sasl_ssl.plain.sasl.jaas.config": plain,
         "listener.name.sasl_ssl.scram-sha-256.sasl.jaas.config": scram,
         "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": scram,
@@ -165,3 +173,45 @@ def test_a_missing_permission_is_named_at_start_up(rig, monkeypatch, withheld, n
 def test_a_bad_login_or_certificate_is_named(rig, change, named):
     with pytest.raises(UserError, match=named):
         asyncio.run(check_access(rig.config.kafka.model_copy(update=change), "scorer"))
+
+
+def issue_token(request, life_s=8):
+    """Unsigned, as Kafka's own validator for trials takes them."""
+    client, secret = base64.b64decode(request.headers["Authorization"].split()[1]).decode().split(":")
+    if secret != PASSWORD or request.body != b"grant_type=client_credentials&scope=kafka":
+        return 401, {}
+    parts = ({"alg": "none"}, {"sub": client, "iat": int(time.time()), "exp": int(time.time()) + life_s})
+    token = b".".join(base64.urlsafe_b64encode(json.dumps(part).encode()).rstrip(b"=") for part in parts)
+    return {"access_token": f"{token.decode()}.", "expires_in": life_s}
+
+
+def test_roles_log_in_with_oauth_tokens_and_outlive_them(rig, monkeypatch):
+    grant(rig)
+    with StandIn(issue_token) as issuer:
+        oauth = {
+            "sasl_mechanism": "OAUTHBEARER",
+            "token_url": issuer.url,
+            "oauth_scope": "kafka",
+            "compression": "gzip",
+        }
+        rig.configure(kafka=oauth)
+        for role in ROLES:
+            monkeypatch.setenv("CALIBRANT_KAFKA__USERNAME", role)
+            rig.start(role)
+        rig.play(first := reports(50))
+        time.sleep(9)
+        rig.play(second := reports(50, 8))
+        rig.assert_exactly_once(first + second)
+        assert len(issuer.requests) > 3 and PASSWORD not in rig.log() and "eyJ" not in rig.log()
+        with pytest.raises(UserError, match="refused the client scorer with status 401"):
+            asyncio.run(check_access(rig.config.kafka.model_copy(update={"oauth_scope": "other"}), "scorer"))
+
+
+def test_an_msk_token_is_a_request_signed_with_the_aws_credentials(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    kafka = Kafka(security_protocol="SASL_SSL", sasl_mechanism="OAUTHBEARER", aws_region="eu-west-1")
+    url = base64.urlsafe_b64decode(asyncio.run(token_provider(kafka).token()) + "==").decode()
+    assert (
+        url.startswith("https://kafka.eu-west-1.amazonaws.com/?Action=kafka-cluster%3AConnect") and "AKIDEXAMPLE" in url
+    )

@@ -1,17 +1,25 @@
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from confluent_kafka.admin import AdminClient
 
 import calibrant
+from calibrant.analysis.aggregation.aggregate import aggregate
+from calibrant.demo.synthetic import SCHEMA
+from calibrant.tables.source import FileSource
+from calibrant_models.schema import Schema, Variable
+from tests.support import tiny
 from tests.support.rig import narrative, reports
 
 DIES_WHILE_WRITING = """
 import os, signal
-from calibrant_stream.sink import ledger as folder
-def half_written(path, *_):
-    path.write_bytes(b"PAR1")
-    os.kill(os.getpid(), signal.SIGKILL)
-folder.write_parquet = half_written
+from calibrant_stream.sink.stores import DiskStore
+put = DiskStore.put
+def half_written(store, name, content):
+    put(store, name, content[:4] if name.endswith(".staged") else content)
+    if name.endswith(".staged"):
+        os.kill(os.getpid(), signal.SIGKILL)
+DiskStore.put = half_written
 """
 
 
@@ -62,23 +70,30 @@ def test_alternating_bundles_and_days_make_few_files_and_size_rolls_them(rig, bu
     assert rig.wait(lambda: rig.rows() >= 300)
 
 
-def test_new_columns_need_a_new_folder_and_nothing_is_lost_between_them(rig):
-    scorer, sink = rig.ready(rig.start("scorer")), rig.start("sink")
-    rig.send("narratives", map(narrative, reports(50)))
-    rig.wait(lambda: rig.rows() == 50)
-    rig.stop(scorer)
+def test_a_swap_that_adds_columns_goes_on_in_a_new_folder_and_aggregate_reads_both(rig, encoder):
+    variables = SCHEMA.variables | {"fast": Variable(kind="binary", column="speeding")}
+    wider = tiny.write_bundle(
+        rig.folder / "wider", encoder, rows=500, schema=Schema(columns=SCHEMA.columns, variables=variables)
+    )
     (rig.folder / "policy.toml").write_text("[collision]\nmin_probability = 0.8")
-    rig.configure(policy="policy.toml")
-    assert rig.start("scorer").wait(60) == 2 and "set a new sink.path" in rig.log()
-
-    old = rig.config.sink.path
-    rig.configure(sink={"path": "new"})
-    rig.start("scorer")
-    rig.send("narratives", map(narrative, reports(30, 8)))
-    assert sink.wait(60) == 2 and "adds policy, collision_action" in rig.log(sink)
-    rig.start("sink")
-    rig.wait(lambda: rig.rows() == 30)
-    assert "collision_action" in rig.parquet().column_names and len(list(old.glob("*/*.parquet"))) <= 8
+    rig.configure(sink={"roll_s": 600})
+    rig.start_all()
+    rig.play(first := reports(50))
+    rig.configure(policy="policy.toml", bundle=str(wider))
+    rig.wait(lambda: "Now serving" in rig.log())
+    rig.play(second := reports(30, 8))
+    rig.stop_all()
+    folder = rig.config.sink.path
+    old, new = (pq.read_table(list(folder.glob(f"{each}*/*.parquet"))) for each in ("", "v2/"))
+    assert [sorted(each["id"].to_pylist()) for each in (old, new)] == [
+        [r["id"] for r in sent] for sent in (first, second)
+    ]
+    assert set(new.column_names) - set(old.column_names) >= {"collision_action", "fast_calibrated_prob"}
+    labelled = FileSource(tiny.save(pa.Table.from_pylist(first + second), rig.folder / "labels.csv"))
+    for labels in (None, labelled):
+        rows = {row["variable"]: row for row in aggregate(FileSource(folder), [], labels).table.to_pylist()}
+        assert [(rows[name]["reports"], rows[name]["unscored"]) for name in ("rollover", "fast")] == [(80, 0), (30, 50)]
+    assert rows["fast"]["expected_count"] == pytest.approx(sum(report["speeding"] for report in second))
 
 
 def test_a_topic_that_is_made_anew_is_read_from_its_start(rig):

@@ -12,7 +12,7 @@ from tests.support.rig import SESSION_S, labels, narrative
 # The scorer's encoder fails once whenever this file appears.
 FLAKY_ENCODER = """
 import pathlib
-from calibrant_models.network import Network
+from calibrant_models.scoring.network import Network
 encode = Network.encode
 def flaky(self, texts):
     try:

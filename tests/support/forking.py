@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 CONTEXT = multiprocessing.get_context("forkserver")
-ROLE_MODULES = ("scorer.role", "scorer.serving", "sink.role", "monitor.role")
+ROLE_MODULES = ("scorer.role", "sink.role", "monitor.role")
 CONTEXT.set_forkserver_preload(
     [
         *(f"calibrant_stream.{name}" for name in ROLE_MODULES),

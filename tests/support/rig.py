@@ -23,6 +23,7 @@ from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models.drift.store import STORE_ERRORS, Store
 from calibrant_stream.config import ROLES, TOPIC_KINDS, read_config
 from calibrant_stream.runtime.tether import start_tethered, stop_tethered
+from calibrant_stream.s3 import Bucket
 from tests.support.forking import Forked
 
 SESSION_S = 3
@@ -66,6 +67,7 @@ def _rows_of(file):
 
 
 class Rig:
+    bucket = None
     forking = True  # a benchmark of time or memory turns it off
 
     def __init__(self, broker, folder, bundle, **settings):
@@ -212,14 +214,24 @@ class Rig:
             for process in self.running(role):
                 self.stop(process)
 
+    def sink_folder(self):
+        """Of a sink in S3, a copy."""
+        if not isinstance(path := self.config.sink.path, str):
+            return path
+        self.bucket, copy = self.bucket or Bucket(path), self.folder / "copy"
+        for name in self.bucket.list():
+            if name.endswith(".parquet") and not (copy / name).exists():
+                self.bucket.download(name, copy / name)
+        return copy
+
     def files(self):
-        return sorted(self.config.sink.path.glob("*/*.parquet"))
+        return sorted(self.sink_folder().glob("*/*.parquet"))
 
     def rows(self):
         return sum(map(_rows_of, self.files()))
 
     def parquet(self):
-        return pq.read_table(self.config.sink.path)
+        return pq.read_table(self.sink_folder())
 
     def state(self):
         return closing(Store(self.config.monitor.state, read_only=True))
@@ -241,7 +253,7 @@ class Rig:
         for found in map(Counter, (in_topic, self.parquet()["id"].to_pylist())):
             lost, repeated = list(ids - found), list(found - ids)
             assert not lost and not repeated, f"lost {lost[:20]}, repeated {repeated[:20]}\n{self.log()[-6000:]}"
-        assert duckdb.sql(f"SELECT count(*) FROM '{self.config.sink.path}/**/*.parquet'").fetchall() == [(rows,)]
+        assert duckdb.sql(f"SELECT count(*) FROM '{self.sink_folder()}/**/*.parquet'").fetchall() == [(rows,)]
         assert [self.count(name) for name in ("records", "reports", "label_records")] == [rows] * 3
         with self.state() as state:
             tested = {name: sum(t.labels for t in state.tracks() if t.variable == name) for name in SCHEMA.variables}

@@ -104,12 +104,17 @@ def _set_time_zone(db: duckdb.DuckDBPyConnection, name: str) -> None:
 
 
 def _figures(scored: Scored, by: Sequence[str], at: int, parts: list[Part], residuals: Floats | None) -> dict[str, Any]:
+    """Reports whose bundle lacks the quantity count as unscored."""
+    total, parts = (
+        sum(part.reports + part.unscored for part in parts),
+        [part for part in parts if part.sums[at].wp is not None or not part.reports],
+    )
     quantity, reports = scored.quantities[at], sum(part.reports for part in parts)
     figures = {
         "variable": quantity.variable,
         "class": quantity.outcome,
         "reports": reports,
-        "unscored": sum(part.unscored for part in parts),
+        "unscored": total - reports,
         "labels": 0 if residuals is None else len(residuals),
         "bundles": " ".join(part.bundle for part in parts),
     }

@@ -43,7 +43,7 @@ def label_residuals(
     for row in matched:
         id_, w, *p = row[len(keys) :]
         for at, quantity in enumerate(scored.quantities):
-            if (code := data.labels[row_of[id_], places[at]]) >= 0:
+            if p[at] is not None and (code := data.labels[row_of[id_], places[at]]) >= 0:
                 outcome = schema.variables[quantity.variable].outcomes[code]
                 found[row[: len(keys)], at].append(((outcome == (quantity.outcome or "yes")) - p[at], w))
     return {key: np.array(values) for key, values in found.items()}
@@ -51,8 +51,9 @@ def label_residuals(
 
 def _label_schema(scored: Scored) -> Schema:
     """The bundle's own, with its label columns and codes; failing that, what the columns' names tell."""
-    for card in scored.cards.values():
-        return card.spec
+    if specs := [card.spec for card in scored.cards.values()]:
+        variables = {name: variable for spec in specs for name, variable in spec.variables.items()}
+        return Schema(columns=specs[0].columns, variables=variables)
     classes: dict[str, list[str]] = defaultdict(list)
     for quantity in scored.quantities:
         classes[quantity.variable] += filter(None, [quantity.outcome])

@@ -1,7 +1,7 @@
 """Scored reports, from a file of any format or the sink's folder, as one DuckDB view.
 
 The view `scored` has `id`, `bundle`, `scored_at`, `version`, `status`, `ok`, `w`, the keys k0, k1, … and the
-probabilities p0, p1, ….
+probabilities p0, p1, …. One that a file lacks is null, and `sound` says whether the others are probabilities.
 """
 
 import re
@@ -12,12 +12,12 @@ from functools import reduce
 from pathlib import Path
 
 import duckdb
-import pyarrow.parquet as pq
 
 from calibrant.analysis.aggregation.columns import Quantity, find_quantities, to_parquet
 from calibrant.tables.parquet import parquet_files, parquet_schema
 from calibrant.tables.source import FileSource
 from calibrant_models.card import (
+    BACKFILL_CARD,
     CALIBRATED,
     CARDS_KEY,
     FORMAT,
@@ -47,14 +47,17 @@ class Scored:
     cards: dict[str, Card]
     weight: str | None
     numbered_tables: int  # how many tables have ids of their own, as row numbers are
+    unordered: bool  # rows of one run have the same `scored_at`
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a Parquet file's ids mean."""
+    """What a Parquet file's ids mean, and which columns it has."""
 
     rows_of: bytes | None
     format: int
+    columns: tuple[str, ...]  # with one for each field of a struct
+    nested: frozenset[str]  # those fields
 
 
 def open_scored(
@@ -67,8 +70,15 @@ def open_scored(
 ) -> Scored:
     files = _parquet_files(source.path)
     embedded, origins = _read_metadata(files)
-    known = {card.bundle: card for card in (*embedded, *cards)}
+    backfills = [path for path in sorted(source.path.rglob(f"{BACKFILL_CARD}/part-*")) if path.stat().st_size]
+    known = {
+        card.bundle: card for card in (*embedded, *(read_card(each.read_bytes(), each) for each in backfills), *cards)
+    }
     table = Table(FileSource(files[0]) if files else replace(source, time_format=None), ["id", "status"])
+    if len({frozenset(origin.columns) for origin in origins}) > 1:
+        if not known:
+            raise UserError(f"The files in {source.path} have different columns. Aggregate them apart.")
+        table.names = list(dict.fromkeys(name for origin in origins for name in origin.columns))
     own = {name: table.require(name, NOT_SCORED) for name in ("id", "bundle", "scored_at", "status")}
     if not known and (path := card_beside(source.path)).is_file():
         card = read_card(path.read_bytes(), path)
@@ -86,26 +96,26 @@ def open_scored(
     remedy = "Group by month, year, or a column that was in the schema's `keep` when the bundle was trained."
     own |= {f"k{at}": table.require(key, remedy) for at, key in enumerate(by) if key not in periods}
     own |= {f"p{at}": quantity.column for at, quantity in enumerate(quantities)}
-    if files:
-        paths = {q.column: f"{_quoted(q.variable + CALIBRATED)}.{_quoted(q.outcome)}" for q in quantities if q.outcome}
-        structs = {name for name in paths if name not in pq.read_schema(files[0]).names}
-        selected = [
-            f"{paths[column] if column in structs else _quoted(column)} AS {name}" for name, column in own.items()
-        ]
-    else:
-        origins, selected = {Origin(None, 1): [to_parquet(table, own, known.values(), scratch)]}, ["*"]
-    _read_files(db, origins, selected).create_view("stored")
+    columns = own
+    if not files:
+        columns = {name: name for name in own}
+        origins = {Origin(None, 1, tuple(own), frozenset()): [to_parquet(table, own, known.values(), scratch)]}
+    _read_files(db, origins, columns, quantities).create_view("stored")
     derived = [f"{PERIODS[name_key(key)]} AS k{at}" for at, key in enumerate(by) if key in periods]
     derived += [f"{value}::DOUBLE AS {name}" for name, value in (("w", 1), ("version", "NULL")) if name not in own]
-    columns = ", ".join(["*", "status = 'ok' AS ok", *derived])
-    db.execute(f"CREATE VIEW scored AS SELECT {columns} FROM stored")
-    return Scored(quantities, known, weight, len({origin.rows_of for origin in origins}))
+    selected = ", ".join(["*", "status = 'ok' AS ok", *derived])
+    db.execute(f"CREATE VIEW scored AS SELECT {selected} FROM stored")
+    return Scored(quantities, known, weight, len({origin.rows_of for origin in origins}), bool(backfills))
 
 
 def _weight_column(table: Table, cards: dict[str, Card]) -> str | None:
     """What the cards say, or else the file, which agrees with them: everyone gets the same totals."""
     if cards:
-        return next(iter(cards.values())).spec.columns.weight
+        if len(names := {card.spec.columns.weight for card in cards.values()}) > 1:
+            raise UserError(
+                "These scores come from bundles with different sampling weights. Give --weight or --unweighted."
+            )
+        return names.pop()
     if marker := table.find(WEIGHT_COLUMN):
         names = {parse_text(cell) for chunk in table.chunks([marker]) for cell in set(chunk.cells[marker])}
         if len(names) > 1:
@@ -138,21 +148,21 @@ def _parquet_files(path: Path) -> list[Path]:
 
 def _read_metadata(files: list[Path]) -> tuple[list[Card], dict[Origin, list[Path]]]:
     lines: set[bytes] = set()
-    origins, first = defaultdict(list), None
+    origins = defaultdict(list)
     for file in files:
         schema = parquet_schema(file)
-        first, metadata = first or schema, schema.metadata or {}
-        if set(schema.names) != set(first.names):
-            raise UserError(f"{file} and {files[0]} have different columns. Aggregate them apart.")
+        metadata, columns = schema.metadata or {}, tuple(part.name for each in schema for part in each.flatten())
         version = int(metadata.get(FORMAT_KEY, FORMAT))
         check_format(file, version, FORMAT)
         lines.update(filter(None, metadata.get(CARDS_KEY, b"").split(b"\n")))
-        origins[Origin(metadata.get(ROWS_OF_KEY), version)].append(file)
+        origins[Origin(metadata.get(ROWS_OF_KEY), version, columns, frozenset(columns) - set(schema.names))].append(
+            file
+        )
     return list(map(Card.model_validate_json, sorted(lines))), origins
 
 
 def _read_files(
-    db: duckdb.DuckDBPyConnection, origins: dict[Origin, list[Path]], selected: list[str]
+    db: duckdb.DuckDBPyConnection, origins: dict[Origin, list[Path]], own: dict[str, str], quantities: list[Quantity]
 ) -> duckdb.DuckDBPyRelation:
     """With ids that are equal only where they name the same report."""
     tables, relations = list(dict.fromkeys(origin.rows_of for origin in origins)), []
@@ -164,8 +174,13 @@ def _read_files(
             id_ = f"{id_} || ' of table {tables.index(origin.rows_of) + 1}'"
         # Brackets make a literal of each character that DuckDB would read as a pattern.
         literal = [re.sub(r"([*?\[])", r"[\1]", str(file)) for file in files]
-        stored = db.read_parquet(literal, hive_partitioning=False).select(", ".join(selected))
-        relations.append(stored.select(f"* REPLACE ({id_} AS id)"))
+        stored = db.read_parquet(literal, hive_partitioning=False)
+        paths = {q.column: f"{_quoted(q.variable + CALIBRATED)}.{_quoted(q.outcome)}" for q in quantities if q.outcome}
+        present = {name: column for name, column in own.items() if column in origin.columns}
+        found = {name: paths[each] if each in origin.nested else _quoted(each) for name, each in present.items()}
+        stored = stored.select(", ".join(f"{found.get(name, 'NULL')} AS {name}" for name in own))
+        sound = " AND ".join(["true", *(f"{name} > 0 AND {name} < 1" for name in present if name[0] == "p")])
+        relations.append(stored.select(f"* REPLACE ({id_} AS id), {sound} AS sound"))
     return reduce(duckdb.DuckDBPyRelation.union, relations)
 
 

@@ -41,8 +41,20 @@ def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scor
     )
     if not (source.path / ".ledger").is_dir():  # a scorer's times follow its records, even after its clock has jumped
         _check_clocks(db, source)
+    if scored.unordered:
+        _check_ties(db, source)
     [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
     return [f"Only the latest scoring of each id counts, which leaves out {extra:,} of the rows."] if extra else []
+
+
+def _check_ties(db: duckdb.DuckDBPyConnection, source: TableSource) -> None:
+    query = """SELECT id FROM (SELECT * FROM scored SEMI JOIN repeated USING (id) WHERE status != 'placeholder')
+        GROUP BY id, version, scored_at HAVING count(*) > 1 LIMIT 1"""
+    for (id_,) in fetch_rows(db, query):
+        raise UserError(
+            f"{source.path}: a backfill has the report {id_!r} more than once, and its rows have no order. Keep each "
+            "id's latest row before the backfill, or train with a `version` column that tells them apart."
+        )
 
 
 def _check_clocks(db: duckdb.DuckDBPyConnection, source: TableSource) -> None:
@@ -56,12 +68,11 @@ def _check_clocks(db: duckdb.DuckDBPyConnection, source: TableSource) -> None:
 
 
 def _check(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> None:
-    in_range = " AND ".join(f"p{at} > 0 AND p{at} < 1" for at in range(len(scored.quantities)))
     needs = {
         "no id, bundle or scored_at": "id NOTNULL AND bundle NOTNULL AND scored_at NOTNULL",
         f"a status that is not one of {', '.join(STATUS_NAMES)}": f"status IN {STATUS_NAMES}",
         f"no weight in {scored.weight!r}": "NOT ok OR w >= 0",
-        "a probability that is missing or not in (0, 1)": f"NOT ok OR {in_range}",
+        "a probability that is missing or not in (0, 1)": "NOT ok OR sound",
     }
     met = f"[{', '.join(f'coalesce({need}, false)' for need in needs.values())}]"
     for id_, each in fetch_rows(db, f"SELECT id, {met} AS met FROM scored WHERE false IN met LIMIT 1"):

@@ -13,12 +13,12 @@ from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.runtimes.choice import open_backend
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.evaluation.samples import fingerprints
-from calibrant_models.network import Encoded
 from calibrant_models.progress import Progress
 from calibrant_models.reports.labelled import current_rows
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.status import Status
 from calibrant_models.schema import Schema
+from calibrant_models.scoring.network import Encoded
 
 
 @dataclass(frozen=True)

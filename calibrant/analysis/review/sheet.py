@@ -10,7 +10,6 @@ from calibrant.analysis.review.choice import choose, criteria_from_descriptions,
 from calibrant.analysis.review.pool import Pretrained, encode_rows, read_pool
 from calibrant_models.bundle import Bundle
 from calibrant_models.errors import UserError
-from calibrant_models.network import Network
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.cells import parse_text
 from calibrant_models.reports.labelled import REVIEW_WEIGHT
@@ -19,6 +18,7 @@ from calibrant_models.reports.reports import REVIEW_ROW, ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.times import parse_time
 from calibrant_models.schema import Schema
+from calibrant_models.scoring.network import Network
 from calibrant_models.teachers.answers import read_answers
 
 REASON, AUDIT = "review_reason", "random audit"

@@ -14,7 +14,7 @@ from calibrant_models.reports.labelled import read_labelled
 from calibrant_models.reports.parser import weight_and_version
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
 
 ROWS_A_STEP = 50  # and so the precision of an alert's `records`
 

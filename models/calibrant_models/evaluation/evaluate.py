@@ -25,7 +25,7 @@ from calibrant_models.reports.parser import weight_and_version
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import name_key
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
 
 RANDOM_SAMPLING = "There are no sampling weights, so the rows are assumed to be a random sample."
 

@@ -12,7 +12,7 @@ from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import text_notes
 from calibrant_models.progress import Progress
 from calibrant_models.reports.labelled import Labelled
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
 
 NOT_A_WORD = re.compile(r"[\W_]+")
 

@@ -33,26 +33,34 @@ ROUNDED_ID = re.compile(r"\d([.,]\d+[eE]\+?|[eE]\+)\d+")
 
 
 class BadCell(ValueError):
-    """Completes a sentence that begins with the cell's value."""
+    """Completes a sentence that begins with the cell's value. `in_record` does so for a field of a record."""
+
+    def __init__(self, problem: str, in_record: str | None = None) -> None:
+        super().__init__(problem)
+        self.in_record = in_record or problem
 
 
 class Ambiguous(BadCell):
     """The rest of the column, or a setting, may settle it."""
 
     def __init__(self, doubt: str, setting: str, choices: str) -> None:
-        super().__init__(f"{doubt}. Say --{setting.replace('_', '-')} {choices}")
-        self.doubt, self.setting, self.choices = doubt, setting, choices
+        flag = f"--{setting.replace('_', '-')}"
+        super().__init__(f"{doubt}. Say {flag} {choices}", f"{doubt}. Set [scorer] {setting} to {choices}")
+
+
+class BadField(BadCell):
+    """It names the field and not its value, which may be a narrative and may be logged."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"the field {field!r} {problem}")
+        self.field, self.problem = field, problem
 
 
 def parse_field(record: Mapping[str, Any], field: str, parser: Callable[[Any], T]) -> T:
-    """The error names the field and not its value, which may be a narrative and may be logged."""
     try:
         return parser(record.get(field))
-    except Ambiguous as problem:
-        remedy = f"Set [scorer] {problem.setting} to {problem.choices}"
-        raise BadCell(f"the field {field!r} {problem.doubt}. {remedy}") from None
     except BadCell as problem:
-        raise BadCell(f"the field {field!r} {problem if field in record else 'is missing'}") from None
+        raise BadField(field, problem.in_record if field in record else "is missing") from None
 
 
 def is_missing(cell: Any) -> bool:
@@ -86,7 +94,10 @@ def parse_id(cell: Any) -> str:
     if text.isalnum() or not text[0].isdigit():
         return text
     if ROUNDED_ID.fullmatch(text):
-        raise BadCell("is an id that a spreadsheet has rounded. Export the ids again, from a column formatted as text")
+        raise BadCell(
+            "is an id that a spreadsheet has rounded. Export the ids again, from a column formatted as text",
+            "is an id that has been rounded. Send all of its digits, as a string",
+        )
     return plain_id(text)
 
 

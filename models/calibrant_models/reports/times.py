@@ -37,7 +37,10 @@ NAMED_OFFSET = re.compile(r"(:\d\d(?:\.\d+)? ?(?:[AaPp][Mm] ?)?)(?![AP]M)\(?((?i
 # Python and dateutil take any other point between digits for that of a second too, and would drop the minutes.
 SECONDS_FRACTION, POINT = re.compile(r"(:\d\d:\d\d|\d{6})[.,]\d+"), re.compile(r"\d[.,]\d")
 NO_YEAR = datetime(1, 1, 1)
-NOT_A_TIME = "is not a time. Write it like 2021-03-01T08:00:00Z, or give its pattern as [columns] time_format"
+NOT_A_TIME = tuple(
+    f"is not a time. Write it like 2021-03-01T08:00:00Z, or give its pattern as {section} time_format"
+    for section in ("[columns]", "[scorer]")
+)
 DAY_OR_MONTH = "may have its day or its month first"
 
 
@@ -77,7 +80,7 @@ def parse_time(cell: Any, order: DateOrder | None = None, layout: str | None = N
     except BadCell:
         raise
     except (ValueError, TypeError, ArithmeticError):
-        raise BadCell(f"does not fit the time format {layout}" if layout else NOT_A_TIME) from None
+        raise (BadCell(f"does not fit the time format {layout}") if layout else BadCell(*NOT_A_TIME)) from None
 
 
 def _formatted(cell: Any, layout: str) -> datetime:
@@ -97,7 +100,7 @@ def _formatted(cell: Any, layout: str) -> datetime:
 
 def _count(cell: Any) -> float:
     if isinstance(cell, str) and cell.strip().startswith("0"):  # as 0103210830 does, and no count
-        raise BadCell(NOT_A_TIME)
+        raise BadCell(*NOT_A_TIME)
     return float(cell.replace(",", ".") if isinstance(cell, str) else cell)
 
 
@@ -114,9 +117,10 @@ def _numeric(number: float) -> datetime:
     for least, most, count in ((EXCEL_1990, 1e5, "excel"), (1e8, 1e10, "epoch_s"), (MS_1980, 1e13, "epoch_ms")):
         if least <= number < most and (time := _counted(number, count)).year <= latest:
             return time
+    problem = "is a number that is not plainly a time. Say how to read it with"
+    choices = f"a pattern such as %Y%m%d%H%M, or one of {', '.join(COUNTS)}"
     raise BadCell(
-        "is a number that is not plainly a time. Say how to read it with [columns] time_format or --time-format: "
-        f"a pattern such as %Y%m%d%H%M, or one of {', '.join(COUNTS)}"
+        f"{problem} [columns] time_format or --time-format: {choices}", f"{problem} [scorer] time_format: {choices}"
     )
 
 
@@ -144,14 +148,14 @@ def _written(text: str, order: DateOrder | None) -> datetime:
             _without_stray_point(re.sub(r",(?=\d{4})", ", ", text)), _PastYears(), default=NO_YEAR, tzinfos=_zone
         )
         if time.year == NO_YEAR.year or not re.search("[A-Za-z]{3}", text):
-            raise BadCell(NOT_A_TIME)
+            raise BadCell(*NOT_A_TIME)
         return time
     return parser.parse(f"{day.isoformat()} {_without_stray_point(rest.strip(' T,'))}", tzinfos=_zone)
 
 
 def _without_stray_point(text: str) -> str:
     if POINT.search(SECONDS_FRACTION.sub("", text)):
-        raise BadCell(NOT_A_TIME)
+        raise BadCell(*NOT_A_TIME)
     return text
 
 

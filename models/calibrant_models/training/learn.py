@@ -21,7 +21,7 @@ from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.table import Chunk
 from calibrant_models.schema import Variable
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
 from calibrant_models.training.calibrate import calibrate_variable
 from calibrant_models.training.linear import Features, Objective, Problem, fit_linear, log_loss, rlcd
 from calibrant_models.training.parts import duplicate_groups, group_folds

@@ -13,10 +13,10 @@ from calibrant_models.encoders.bert.weights import Bert, Words
 from calibrant_models.encoders.encoder import Encoder
 from calibrant_models.encoders.head import Head
 from calibrant_models.encoders.text.reader import TextReader
-from calibrant_models.network import Network
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
+from calibrant_models.scoring.network import Network
 from calibrant_models.training import conv_body
 from calibrant_models.training.augmentation.augmenter import Augmenter
 from calibrant_models.training.dataset import Dataset, shared_variables

@@ -18,7 +18,7 @@ from calibrant_models.reports.labelled import places, read_together
 from calibrant_models.reports.parser import weight_and_version
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
 from calibrant_models.training.calibrate import calibrate_variable, cross_fit
 from calibrant_models.training.parts import duplicate_groups
 

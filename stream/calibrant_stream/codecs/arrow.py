@@ -64,7 +64,7 @@ def _scalar(text: bytes) -> pa.Scalar:
     return pa.scalar(text, pa.large_binary())
 
 
-def write_parquet(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
+def write_parquet(path: Path | pa.NativeFile, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
     words = [field.name for field in schema if pa.types.is_string(field.type)]
     with pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=words) as writer:
         group: list[pa.Table] = []

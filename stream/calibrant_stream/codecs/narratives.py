@@ -1,12 +1,14 @@
-"""From the records of the narratives topic to reports."""
+"""From the fields of records, or of requests, to reports."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from calibrant_models.card import Card
-from calibrant_models.reports.cells import BadCell, parse_field
-from calibrant_models.reports.parser import Notation, ReportParser, Reports, input_names
-from calibrant_stream.codecs.records import parse_object
+from calibrant_models.reports.cells import BadCell, BadField, parse_field
+from calibrant_models.reports.parser import Notation, ReportParser, Reports, input_names, reads_times
+from calibrant_stream.codecs.connect import counted_time
+from calibrant_stream.codecs.formats import Decoder
+from calibrant_stream.codecs.records import Fields
 from calibrant_stream.config import Scorer
 
 
@@ -22,37 +24,56 @@ class NarrativeReader:
             columns.id, columns.text, columns.text_width, input_names(columns, card.kept), card.kept
         )
 
-    def read(self, values: Sequence[bytes]) -> tuple[Reports, dict[int, str]]:
-        """The reports of the sound records; and for each other, by its place, the reason for its dead letter."""
-        records, names = _Records(values, self._notation), self._parser.text_columns
+    def read(self, values: Sequence[bytes | None], decoder: Decoder) -> tuple[Reports, list[int], dict[int, str]]:
+        """The reports; their places among the values; and the reason for each dead letter. The rest are deletes."""
+        decoded, reasons = {}, {}
+        for row, value in enumerate(values):
+            try:
+                if value is not None and (fields := decoder.decode(value)) is not None:
+                    decoded[row] = fields
+            except BadCell as problem:
+                reasons[row] = str(problem)
+        rows = list(decoded)
+        reports, problems = self.parse(list(decoded.values()), counted_times=decoder.format != "json")
+        reasons |= {rows[at]: decoder.reason(problem, decoded[rows[at]]) for at, problem in problems.items()}
+        return reports, [row for row in rows if row not in reasons], reasons
+
+    def parse(self, fields: Sequence[Fields], *, counted_times: bool = False) -> tuple[Reports, dict[int, BadField]]:
+        """The reports of the sound records; and for each other, by its place, what is wrong with it."""
+        records, names = _Records(fields, self._notation, counted_times), self._parser.text_columns
         reports = self._parser.parse(records)
-        for row, fields in enumerate(records.fields):
-            if fields.keys().isdisjoint(names):
-                records.problems.setdefault(row, f"the field {names[0]!r} is missing")
+        for row, own in enumerate(fields):
+            if own.keys().isdisjoint(names):
+                records.problems.setdefault(row, BadField(names[0], "is missing"))
         if records.problems:
-            reports = reports.take([row for row in range(len(values)) if row not in records.problems])
+            reports = reports.take([row for row in range(len(fields)) if row not in records.problems])
         return reports, records.problems
 
 
 class _Records:
-    def __init__(self, values: Sequence[bytes], notation: Notation) -> None:
-        self._notation, self.problems, self.fields = notation, dict[int, str](), list[dict[str, Any]]()
-        for row, value in enumerate(values):
-            try:
-                self.fields.append(parse_object(value))
-            except BadCell as problem:
-                self.problems[row] = str(problem)
-                self.fields.append({})
+    def __init__(self, fields: Sequence[Fields], notation: Notation, counted_times: bool) -> None:
+        self._fields, self._notation, self._counted_times = fields, notation, counted_times
+        self.problems: dict[int, BadField] = {}
 
     def parse(self, column: str, parser: Callable[[Any], Any]) -> list[Any]:
         values = []
-        for row, fields in enumerate(self.fields):
+        for row, fields in enumerate(self._fields):
             try:
                 values.append(parse_field(fields, column, parser))
-            except BadCell as problem:
-                self.problems.setdefault(row, str(problem))
+            except BadField as problem:
+                self.problems.setdefault(row, problem)
                 values.append(None)
         return values
 
     def parse_written(self, column: str, parser: Callable[[Any, Any], Any]) -> list[Any]:
-        return self.parse(column, self._notation.applied_to(parser))
+        parse = self._notation.applied_to(parser)
+        if not (self._counted_times and reads_times(parser)):
+            return self.parse(column, parse)
+
+        def parse_or_count(cell: Any) -> Any:
+            try:
+                return parse(cell)
+            except BadCell:
+                return parse(counted_time(cell))
+
+        return self.parse(column, parse_or_count)

@@ -8,6 +8,8 @@ from aiokafka import ConsumerRecord
 from calibrant_models.reports.cells import BadCell
 
 Record = ConsumerRecord[bytes, bytes]
+Fields = dict[str, Any]
+FRAME_BYTES = 5  # a zero byte, and a schema's id
 MOST_RECORD_BYTES = 1_000_000
 MOST_KEY_BYTES = 4096
 
@@ -18,11 +20,33 @@ class Outgoing(NamedTuple):
     headers: list[tuple[str, bytes]]
 
 
-def parse_object(value: bytes) -> dict[str, Any]:
+class Origin(NamedTuple):
+    """Of a dead letter."""
+
+    topic: str
+    partition: int
+    offset: int
+    key: bytes | None
+    cut: bool
+
+
+class RegistryUnavailable(ConnectionError):
+    """For now. No record is to blame."""
+
+
+def is_framed(value: bytes) -> bool:
+    return len(value) >= FRAME_BYTES and value[0] == 0
+
+
+def check_size(value: bytes) -> bytes:
     if len(value) > MOST_RECORD_BYTES:
         raise BadCell(f"the record has {len(value):,} bytes, and the limit is {MOST_RECORD_BYTES:,}")
+    return value
+
+
+def parse_object(value: bytes) -> Fields:
     try:
-        record = orjson.loads(value.removeprefix(b"\xef\xbb\xbf"))
+        record = orjson.loads(check_size(value).removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
         raise BadCell(f"the record is not UTF-8 JSON nested at most 1,024 deep: {error.msg}") from None
     if not isinstance(record, dict):
@@ -33,9 +57,26 @@ def parse_object(value: bytes) -> dict[str, Any]:
 def dead_letter(record: Record, reason: str) -> Outgoing:
     """A record over the limit is cut to it, as the broker may refuse more. The headers say where the whole is."""
     facts = {"reason": reason[:1000], "topic": record.topic, "partition": record.partition, "offset": record.offset}
-    headers = [(name, str(value).encode()) for name, value in facts.items()]
-    key = record.key or f"{record.topic}/{record.partition}/{record.offset}".encode()  # a compacted topic needs one
-    return Outgoing(key[:MOST_KEY_BYTES], (record.value or b"")[:MOST_RECORD_BYTES], headers)
+    value = record.value or b""
+    headers = [(name, str(fact).encode()) for name, fact in (facts | {"bytes": len(value)}).items()]
+    key = record.key or _stand_in_key(record.topic, record.partition, record.offset)
+    return Outgoing(key[:MOST_KEY_BYTES], value[:MOST_RECORD_BYTES], headers)
+
+
+def origin_of(letter: Record) -> Origin | None:
+    """None for a record that no scorer wrote."""
+    facts, size = dict(letter.headers), len(letter.value or b"")
+    try:
+        where = facts["topic"].decode(), int(facts["partition"]), int(facts["offset"])
+        whole = int(facts["bytes"]) == size if "bytes" in facts else size < MOST_RECORD_BYTES  # as 0.1.0 wrote them
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
+    return Origin(*where, None if letter.key == _stand_in_key(*where) else letter.key, not whole)
+
+
+def _stand_in_key(topic: str, partition: int, offset: int) -> bytes:
+    """A compacted topic refuses a record without a key."""
+    return f"{topic}/{partition}/{offset}".encode()
 
 
 def cut_to(letter: Outgoing, size: int) -> Outgoing:

@@ -11,6 +11,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from calibrant_models.errors import UserError
 from calibrant_stream.codecs.records import Record
 from calibrant_stream.config import Kafka, Role
+from calibrant_stream.kafka.oauth import token_provider
 from calibrant_stream.kafka.patches import InvalidRecord, connections_of, forbid_reconnecting
 
 TRANSIENT_ERRORS = (errors.KafkaError, OSError)  # OSError includes time-outs
@@ -52,7 +53,9 @@ def connection(kafka: Kafka) -> dict[str, Any]:
         except OSError as error:
             files = ", ".join(str(file) for file in (kafka.ca_file, kafka.cert_file, kafka.key_file) if file)
             raise UserError(f"Cannot load the TLS files {files}: {error}.") from None
-    if kafka.username and kafka.password:
+    if kafka.token_url or kafka.aws_region:
+        settings |= {"sasl_mechanism": "OAUTHBEARER", "sasl_oauth_token_provider": token_provider(kafka)}
+    elif kafka.username and kafka.password:
         settings["sasl_mechanism"] = kafka.sasl_mechanism
         settings["sasl_plain_username"] = kafka.username
         settings["sasl_plain_password"] = kafka.password.get_secret_value()
@@ -82,7 +85,7 @@ def new_producer(kafka: Kafka, transactional_id: str | None = None, linger_ms: i
         bootstrap_servers=servers(kafka),
         transactional_id=transactional_id,
         enable_idempotence=True,
-        compression_type="snappy",  # aiokafka's lz4 is the slow, high-compression kind
+        compression_type=None if kafka.compression == "none" else kafka.compression,
         max_batch_size=PRODUCE_BATCH_BYTES,
         linger_ms=linger_ms,
         retry_backoff_ms=10,  # each transaction first waits for the last one's markers

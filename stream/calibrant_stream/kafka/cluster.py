@@ -174,7 +174,11 @@ class Cluster:
                 return await self._send(address, request)
             except TRANSIENT_ERRORS as error:
                 reason = error
-        raise ConnectionError(f"cannot reach Kafka at {kafka.bootstrap} by {kafka.security_protocol} ({reason!r})")
+        # aiokafka takes a broker's refusal of a token for consent, and only finds the connection closed.
+        doubt = ", or it refuses the token" if kafka.sasl_mechanism == "OAUTHBEARER" else ""
+        raise ConnectionError(
+            f"cannot reach Kafka at {kafka.bootstrap} by {kafka.security_protocol}{doubt} ({reason!r})"
+        )
 
     async def _send(self, address: Address, request: Request[Any]) -> Any:
         kafka, where = self.kafka, f"{address[0]}:{address[1]}"

@@ -95,10 +95,8 @@ class Membership(ConsumerRebalanceListener):
         self.epoch += 1
 
     def caught_up(self) -> bool:
-        """Whether every committed record of its partitions, paused ones aside, has been polled."""
-        ends = {
-            each: self._consumer.last_stable_offset(each) for each in self._cursor.next.keys() - self._consumer.paused()
-        }
+        """Whether every committed record of its partitions has been polled."""
+        ends = {each: self._consumer.last_stable_offset(each) for each in self._cursor.next}
         settled = self._resumed or self._assigned is None
         return settled and all(end is not None and self._cursor.next[each] >= end for each, end in ends.items())
 

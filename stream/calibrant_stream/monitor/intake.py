@@ -19,7 +19,8 @@ from calibrant_models.drift.store import Store
 from calibrant_models.reports.cells import BadCell
 from calibrant_models.reports.parser import VERSION, weight_and_version
 from calibrant_stream.codecs.calibrated import Run, runs
-from calibrant_stream.codecs.records import Record, parse_object, place
+from calibrant_stream.codecs.formats import Decoder
+from calibrant_stream.codecs.records import Record, place
 from calibrant_stream.config import Role, TopicKind
 from calibrant_stream.kafka.cards import Cards
 from calibrant_stream.kafka.cluster import Cluster, Offsets
@@ -55,7 +56,7 @@ class Intake:
         self.partitions = {at: topics[kind] for kind in INPUTS["monitor"] for at in partitions_of(topics[kind])}
         self._positions = stored_positions(self._store, topics)
         self._readers: dict[str, LabelReader] = {}
-        self._met_unknown_field = False
+        self._met_unknown_field, self._decoder = False, Decoder(cluster.kafka, "labels")
 
     def positions(self) -> dict[TopicPartition, Position]:
         return dict(self._positions)
@@ -109,6 +110,8 @@ class Intake:
 
     async def _labels(self, records: list[Record]) -> tuple[list[Label], int]:
         self._met_unknown_field = False
+        if not self._decoder.is_prepared(values := [record.value for record in records]):
+            await self._context.ask_registry(self._decoder.prepare, values)
         labels, problems = self._read_labels(records)
         # They may be for a bundle that was announced a moment ago.
         if (problems or self._met_unknown_field) and await self._cards.refresh_if_behind(self._cluster):
@@ -122,10 +125,12 @@ class Intake:
             self._readers[key] = self._readers.get(key) or LabelReader(card.spec)
         labels, problems = [], []
         for record in records:
+            fields = None
             try:
-                labels += [] if record.value is None else self._read_record(parse_object(record.value))
+                if record.value is not None and (fields := self._decoder.decode(record.value)) is not None:
+                    labels += self._read_record(fields)
             except BadCell as problem:
-                problems.append(f"{place(record)}: {problem}")
+                problems.append(f"{place(record)}: {self._decoder.reason(problem, fields or {})}")
         return labels, problems
 
     def _read_record(self, fields: dict[str, Any]) -> list[Label]:
@@ -149,7 +154,7 @@ class Intake:
 def _scores(card: Card, run: Run) -> Scores:
     weight, probabilities = card.spec.columns.weight, [name + CALIBRATED for name in card.spec.variables]
     names = ["id", "scored_at", "status", *weight_and_version(card.kept), *probabilities]
-    table = run.table(pa.schema(map(card.columns.field, names)))
+    table = run.table(card, names)
     return Scores(
         card,
         table["id"].to_numpy().tolist(),

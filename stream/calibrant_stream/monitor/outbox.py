@@ -10,8 +10,11 @@ import orjson
 from prometheus_client import Counter
 
 from calibrant_models.drift.store import Alert, Delivery, Store
-from calibrant_stream.config import Kafka
+from calibrant_models.errors import UserError
+from calibrant_stream.addresses import may_use_proxy
+from calibrant_stream.config import Kafka, Monitor
 from calibrant_stream.kafka.clients import REFUSALS, TRANSIENT_ERRORS, new_producer, running
+from calibrant_stream.monitor.webhooks import webhook_body
 
 log = logging.getLogger(__name__)
 Send = Callable[[Alert], Awaitable[None]]
@@ -42,10 +45,19 @@ def to_topic(kafka: Kafka) -> Send:
     return send
 
 
-def to_webhook(url: str) -> Send:
+def to_webhook(url: str, settings: Monitor) -> Send:
+    if settings.receiver == "pagerduty" and not settings.routing_key:
+        raise UserError("PagerDuty needs its integration's key. Set CALIBRANT_MONITOR__ROUTING_KEY.")
+
     async def send(alert: Alert) -> None:
-        headers = {"Content-Type": "application/json", "Idempotency-Key": alert.id}
-        async with aiohttp.request("POST", url, data=alert.json, headers=headers, allow_redirects=False) as response:
+        body, headers = (
+            webhook_body(alert.json, settings),
+            {"Content-Type": "application/json", "Idempotency-Key": alert.id},
+        )
+        async with (
+            aiohttp.ClientSession(trust_env=may_use_proxy(url)) as session,
+            session.post(url, data=body, headers=headers, allow_redirects=False) as response,
+        ):
             if response.status >= 300:
                 raise (_Refused if response.status in REFUSING_STATUSES else _Failed)(f"status {response.status}")
 

@@ -45,6 +45,8 @@ class MonitorRole:
         self.flow: deque[Flow] = deque(maxlen=FLOW_POINTS)
         self.overview, self.updated, self.notice = Overview(), time.time(), ""
         self._file, self._lifecycle = StateFile(self._settings.state), Lifecycle(context)
+        webhook = self._settings.webhook
+        self._post = to_webhook(webhook.get_secret_value(), self._settings) if webhook else None
         self._others = [RoleWatch("scorer"), RoleWatch("sink")]
         gauge = context.endpoints.gauge
         self._tallies = gauge("tally", "What the monitor's file has counted, over all restarts", "what")
@@ -75,14 +77,12 @@ class MonitorRole:
                 endpoints.trouble, pause_s = trouble, RETRY_FILE_AFTER_S
 
     async def _run_with(self, store: Store) -> None:
-        monitor, webhook = Monitor(store, self._settings), self._settings.webhook
+        monitor = Monitor(store, self._settings)
         self._lifecycle = Lifecycle(self.context, partial(stored_positions, store))
         jobs = [self._lifecycle.run(partial(self._work, monitor)), self._keep_up(monitor), self._watch_others(monitor)]
         jobs.append(deliver(store, "published", to_topic(self.context.config.kafka), self._failures.labels("topic")))
-        if webhook:
-            jobs.append(
-                deliver(store, "posted", to_webhook(webhook.get_secret_value()), self._failures.labels("webhook"))
-            )
+        if self._post:
+            jobs.append(deliver(store, "posted", self._post, self._failures.labels("webhook")))
         await until_first(*jobs)
 
     async def _work(self, monitor: Monitor, cluster: Cluster, topics: Topics) -> None:

@@ -9,9 +9,11 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from aiokafka import TopicPartition
 
+from calibrant_stream.codecs.records import RegistryUnavailable
 from calibrant_stream.config import Config
 from calibrant_stream.kafka.backlog import Backlog, Lag
 from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, StartOver
@@ -21,6 +23,7 @@ from calibrant_stream.kafka.topics import NEEDS, Topics, explain_refusal, prepar
 from calibrant_stream.runtime.endpoints import Endpoints
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 CHECK_EVERY_S = 2
 LONGEST_PAUSE_S = 8
 DRAIN_WITHIN_S = 25
@@ -38,6 +41,21 @@ class Context:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.stop.wait(), seconds)
         return not self.stop.is_set()
+
+    async def ask_registry(self, ask: Callable[[T], None], about: T) -> None:
+        """A registry that is down is waited for, and the role is not ready meanwhile."""
+        try:
+            while True:
+                try:
+                    return await asyncio.to_thread(ask, about)
+                except RegistryUnavailable as outage:
+                    if not self.endpoints.waiting:
+                        log.warning("Waiting, as %s", outage)
+                    self.endpoints.waiting = str(outage)
+                    if not await self.pause(CHECK_EVERY_S / 2):
+                        raise
+        finally:
+            self.endpoints.waiting = ""
 
     def report(self, gaps: list[Gap]) -> None:
         for gap in gaps:

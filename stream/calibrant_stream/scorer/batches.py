@@ -8,9 +8,9 @@ from itertools import starmap
 
 from calibrant_models.reports.parser import Reports
 from calibrant_models.reports.status import STATUS_NAMES
-from calibrant_models.scoring import Model
-from calibrant_stream.codecs.arrow import json_rows
+from calibrant_models.scoring.model import Model
 from calibrant_stream.codecs.calibrated import record_headers
+from calibrant_stream.codecs.formats import Decoder, Encoder
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.codecs.records import Outgoing, Record, dead_letter, place
 from calibrant_stream.config import Scorer
@@ -62,20 +62,27 @@ def _hold_ms(settings: Scorer) -> int:
     return min(int(settings.deadline_ms), MOST_HOLD_MS) if settings.deadline_ms >= LEAST_HOLD_MS else 0
 
 
-def score_batch(model: Model, settings: Scorer, records: list[Record], scored_at_us: int) -> Result:
+@dataclass(frozen=True)
+class Codecs:
+    decoder: Decoder
+    encoder: Encoder
+
+
+def score_batch(model: Model, settings: Scorer, codecs: Codecs, records: list[Record], scored_at_us: int) -> Result:
     """It runs off the event loop."""
-    present = [record for record in records if record.value is not None]
-    result = Result(outcomes=Counter(tombstone=len(records) - len(present)))
-    reports, problems = NarrativeReader(model.card, settings).read([record.value or b"" for record in present])
-    for row in sorted(problems):
-        result.reject(present[row], problems[row])
-    readable = [record for row, record in enumerate(present) if row not in problems]
+    values = [record.value for record in records]
+    reports, rows, reasons = NarrativeReader(model.card, settings).read(values, codecs.decoder)
+    result = Result(outcomes=Counter(tombstone=len(records) - len(rows) - len(reasons)))
+    for row in sorted(reasons):
+        result.reject(records[row], reasons[row])
+    readable = [records[row] for row in rows]
 
     def score(start: int, end: int, attempts: int = 2) -> None:
         """A failure is retried, then halved down to the record that causes it. If the probes fail too, it is fatal."""
         try:
             outputs, statuses = _outputs(
                 model,
+                codecs.encoder,
                 reports if end - start == len(readable) else reports.take(range(start, end)),
                 scored_at_us + start,
             )
@@ -97,9 +104,9 @@ def score_batch(model: Model, settings: Scorer, records: list[Record], scored_at
     return result
 
 
-def _outputs(model: Model, reports: Reports, scored_at_us: int) -> tuple[list[Outgoing], list[str]]:
+def _outputs(model: Model, encoder: Encoder, reports: Reports, scored_at_us: int) -> tuple[list[Outgoing], list[str]]:
     table, encoded = model.score_reports(reports, scored_at_us)
-    parts = map(str.encode, reports.ids), json_rows(table), record_headers(model.card, encoded.logits)
+    parts = map(str.encode, reports.ids), encoder.encode(table), record_headers(model.card, encoded.logits)
     return list(starmap(Outgoing, zip(*parts, strict=True))), [STATUS_NAMES[code] for code in encoded.status.tolist()]
 
 

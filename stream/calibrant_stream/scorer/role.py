@@ -11,14 +11,19 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from pathlib import Path
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
+from calibrant_models.card import Card
 from calibrant_models.errors import UserError
+from calibrant_models.reports.feedback import COLUMNS, OPTIONAL_COLUMNS
+from calibrant_models.reports.parser import input_names
 from calibrant_models.reports.status import STATUS_NAMES
-from calibrant_models.scoring import CLOCK, Model
-from calibrant_stream.config import TopicKind
+from calibrant_models.scoring.model import CLOCK
+from calibrant_stream.codecs.formats import Decoder, Encoder
+from calibrant_stream.config import TopicKind, read_config
 from calibrant_stream.kafka.cards import announce
 from calibrant_stream.kafka.clients import fence, new_consumer, new_producer, running
 from calibrant_stream.kafka.cluster import Cluster, Offsets
@@ -27,7 +32,8 @@ from calibrant_stream.kafka.patches import commit_as_member
 from calibrant_stream.kafka.positions import Fetched, locate
 from calibrant_stream.kafka.topics import Topics, partitions_of, progress_topic
 from calibrant_stream.runtime.lifecycle import Context, Lifecycle, until_all, until_first
-from calibrant_stream.scorer.batches import Result, fetch_settings, gather, score_batch
+from calibrant_stream.runtime.serving import Served, Serving
+from calibrant_stream.scorer.batches import Codecs, Result, fetch_settings, gather, score_batch
 from calibrant_stream.scorer.checkpoints import (
     Checkpoint,
     Checkpoints,
@@ -41,13 +47,7 @@ from calibrant_stream.scorer.transaction import Committer, Limits, Oversized
 log = logging.getLogger(__name__)
 IN_FLIGHT = 3
 CLOCK_SKEW_S = 60
-
-
-class ModelSource(Protocol):
-    model: Model
-
-    async def follow(self) -> None:
-        """Keep `model` up to date, for ever."""
+LABEL_FIELDS = ("id", *COLUMNS, *OPTIONAL_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,11 @@ class _Job:
 class Scorer:
     """What outlives a start over."""
 
-    def __init__(self, context: Context, source: ModelSource) -> None:
-        self.context, self.source, self.pool = context, source, ThreadPoolExecutor(IN_FLIGHT, "batch")
+    def __init__(self, context: Context, config_path: Path) -> None:
+        kafka = context.config.kafka
+        self.context, self.pool = context, ThreadPoolExecutor(IN_FLIGHT, "batch")
+        self.codecs = Codecs(Decoder(kafka, "narratives"), Encoder(kafka))
+        self.source = Serving(context.endpoints, partial(_named_in, config_path), self._announce, self._check)
         self.limits: dict[TopicKind, Limits] = defaultdict(Limits)
         outcomes = (*STATUS_NAMES, "dead_letter", "tombstone")
         self.records = context.endpoints.counter("records", "Input records committed", "outcome", outcomes)
@@ -73,6 +76,17 @@ class Scorer:
     async def run(self) -> None:
         await self._lifecycle.run(self._work)
 
+    def _check(self, new: Card) -> None:
+        columns, variables = new.spec.columns, new.spec.variables
+        known = {*columns.id, *columns.text, *input_names(columns, new.kept).values(), *LABEL_FIELDS}
+        known |= {*variables, *map(new.spec.label_column, variables)}
+        if strays := sorted(self.context.config.kafka.fields.keys() - known):
+            raise UserError(f"[kafka.fields] names {strays[0]!r}, which bundle {new.bundle} does not read.")
+
+    async def _announce(self, card: Card) -> None:
+        await self.context.ask_registry(self.codecs.encoder.prepare, card.columns)
+        await announce(self.context.config.kafka, card)
+
     async def _work(self, cluster: Cluster, topics: Topics) -> None:
         try:
             self._lifecycle.also_watched = {"progress": await progress_topic(cluster)}
@@ -80,6 +94,7 @@ class Scorer:
             log.warning("Progress is kept only in the group's offsets, which expire while no scorer runs. %s", lack)
             self._lifecycle.also_watched = {}
         topics = topics | self._lifecycle.also_watched
+        await self.context.ask_registry(self.codecs.encoder.prepare, self.source.model.card.columns)
         if not self._started:
             await start_new_group(cluster, topics)
             self._started = True
@@ -87,6 +102,11 @@ class Scorer:
         async with AsyncExitStack() as producing, running(consumer):
             session = _Session(self, cluster, topics, consumer, producing)
             await until_first(session.fetch(), session.commit(), self.source.follow())
+
+
+def _named_in(config_path: Path) -> Served:
+    config = read_config(config_path)
+    return Served(config.bundle, config.policy, config.scorer.backend)
 
 
 class _Session:
@@ -111,11 +131,14 @@ class _Session:
                 self._slots.release()
                 continue
             records = [record for fetched in batch for record in fetched.records]
+            epoch, codecs, values = self._member.epoch, self._scorer.codecs, [record.value for record in records]
+            if not codecs.decoder.is_prepared(values):
+                await self._context.ask_registry(codecs.decoder.prepare, values)
             began_us = CLOCK.reserve(len(records))
             result = asyncio.wrap_future(
-                self._scorer.pool.submit(score_batch, self._scorer.source.model, settings, records, began_us)
+                self._scorer.pool.submit(score_batch, self._scorer.source.model, settings, codecs, records, began_us)
             )
-            self._jobs.put_nowait(_Job(self._member.epoch, time.monotonic(), batch, began_us + len(records), result))
+            self._jobs.put_nowait(_Job(epoch, time.monotonic(), batch, began_us + len(records), result))
         await self._jobs.join()
 
     async def commit(self) -> None:

@@ -10,11 +10,10 @@ import pyarrow as pa
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from calibrant_models.card import Card, column_changes, parquet_metadata
-from calibrant_models.errors import UserError
-from calibrant_models.scoring import raw_probabilities
+from calibrant_models.card import Card, parquet_metadata
+from calibrant_models.scoring.model import raw_probabilities
 from calibrant_stream.codecs.calibrated import Run, runs
-from calibrant_stream.codecs.records import Record, place
+from calibrant_stream.codecs.records import Record
 from calibrant_stream.kafka.cards import Cards
 from calibrant_stream.kafka.clients import new_consumer, running
 from calibrant_stream.kafka.cluster import Cluster, Offsets
@@ -22,7 +21,8 @@ from calibrant_stream.kafka.membership import Membership
 from calibrant_stream.kafka.positions import Fetched, Position, locate
 from calibrant_stream.kafka.topics import Topic, Topics
 from calibrant_stream.runtime.lifecycle import Context, Lifecycle
-from calibrant_stream.sink.ledger import Ledger, claim_columns, folder_columns
+from calibrant_stream.sink.ledger import LEDGER, Folder, Ledger, folder_for
+from calibrant_stream.sink.stores import open_store
 
 POLL_S = 0.5
 POLL_RECORDS = 2048
@@ -37,6 +37,7 @@ class _Pending:
     ledger: Ledger
     position: Position
     opened: float = math.inf  # until the position has moved
+    prefix: str = ""  # of its folder
     cards: dict[str, Card] = field(default_factory=dict)
     tables: list[pa.Table] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
@@ -47,10 +48,13 @@ class _Pending:
     def size(self) -> int:
         return self.table_bytes + self.record_bytes
 
+    def advance(self, fetched: Fetched) -> None:
+        self.position, self.opened = self.position.past(fetched), min(self.opened, time.monotonic())
+
 
 class Sink:
     def __init__(self, context: Context) -> None:
-        self.context = context
+        self.context, self.store, self._checked = context, open_store(context.config.sink.path), False
         self.rows = context.endpoints.counter("rows", "Rows written to Parquet")
         self.files = context.endpoints.counter("files", "Parquet files written")
 
@@ -58,6 +62,9 @@ class Sink:
         await Lifecycle(self.context).run(self._work)
 
     async def _work(self, cluster: Cluster, topics: Topics) -> None:
+        if not self._checked:
+            await asyncio.to_thread(self.store.check, LEDGER)
+            self._checked = True
         async with running(new_consumer(cluster.kafka, "sink")) as consumer:
             await _Session(self, cluster, topics["calibrated"], consumer).run()
 
@@ -70,8 +77,7 @@ class _Session:
         self._cluster, self._topic, self._consumer, self._cards = cluster, topic, consumer, Cards(cluster.kafka)
         self._pending: dict[TopicPartition, _Pending] = {}
         self._untold: dict[TopicPartition, Position] = {}  # committed, and not yet copied to the group
-        self._columns: pa.Schema | None = None
-        self._misfit: str | None = None
+        self._folders: dict[str, Folder] = {}  # by card
 
     async def run(self) -> None:
         member, stop_by = Membership(self._consumer, self._topic.name, self._resume, self._release), math.inf
@@ -85,25 +91,25 @@ class _Session:
                         await self._take(fetched)
                     await self._flush(self._due())
                     await self._tell_group()
-                if self._context.stop.is_set() or self._misfit:
+                if self._context.stop.is_set():
                     stop_by = min(stop_by, 0 if not batch and member.caught_up() else time.monotonic() + CATCH_UP_S)
             async with member.lock:
                 await self._release()
         finally:
             with suppress(OSError):  # whatever has gone wrong, Kafka may no longer have these records
                 await self._flush(list(self._pending))
-        if self._misfit:
-            raise UserError(self._misfit)
 
     async def _resume(self, partitions: set[TopicPartition]) -> Offsets:
         self._context.endpoints.working = False
         of_group = await self._cluster.committed(self._cluster.kafka.group("sink"), partitions)
         for at in partitions:
-            ledger = Ledger(self._settings.path, self._topic.id, at.partition)
+            ledger = Ledger(self._sink.store, self._topic.id, at.partition)
             stored = await asyncio.to_thread(ledger.resume)
             # A new folder goes on where the group's last one ended.
             known = stored or (
-                Position.of_group(of_group[at]) if at in of_group else ledger.predecessor() or Position()
+                Position.of_group(of_group[at])
+                if at in of_group
+                else await asyncio.to_thread(ledger.predecessor) or Position()
             )
             position, gaps = await locate(self._cluster, self._topic, at.partition, known)
             self._context.report(gaps)
@@ -119,40 +125,27 @@ class _Session:
         self._pending, self._untold = {}, {}
 
     async def _take(self, fetched: Fetched) -> None:
-        """Up to the first record that does not fit the folder, if there is one."""
-        pending, taken = self._pending[fetched.partition], list[Record]()
+        """A file has one set of columns, so it ends where they change."""
+        at = fetched.partition
         for run in runs(fetched.records):
             card = await self._cards.get(run.card)
-            if card.key not in pending.cards and (
-                changes := column_changes(await self._folder_columns(), card.raw_columns)
-            ):
-                self._misfit = (
-                    f"The record at {place(run.records[0])} does not fit {self._settings.path}: bundle {card.key} "
-                    f"{changes}. It stays in the topic. If that bundle is the newer, set a new sink.path; if it is the "
-                    "older, run the sink on the old path until it stops with this message."
-                )
-                self._consumer.pause(fetched.partition)
-                if not taken:
-                    return
-                fetched = replace(fetched, records=taken, until=run.records[0].offset)
-                break
-            pending.cards[card.key] = card
-            taken += run.records
-        pending.records += taken
-        pending.record_bytes += sum(record.serialized_value_size for record in taken)
-        pending.position, pending.opened = pending.position.past(fetched), min(pending.opened, time.monotonic())
-        if pending.record_bytes >= DECODE_BYTES:
-            self._decode(pending)
-
-    async def _folder_columns(self) -> pa.Schema:
-        if self._columns is None:
-            await self._cards.refresh()
-            path = self._settings.path
-            self._columns = folder_columns(path) or claim_columns(path, self._cards.newest.raw_columns)
-        return self._columns
+            if card.key not in self._folders:
+                self._folders[card.key] = await asyncio.to_thread(folder_for, self._sink.store, card.raw_columns)
+            if (prefix := self._folders[card.key].prefix) != self._pending[at].prefix:
+                await self._flush([at])
+            pending = self._pending[at]
+            pending.prefix, pending.cards[card.key] = prefix, card
+            pending.records += run.records
+            pending.record_bytes += sum(record.serialized_value_size for record in run.records)
+            pending.advance(replace(fetched, records=run.records, until=run.records[-1].offset + 1))
+        self._pending[at].advance(replace(fetched, records=[]))
+        if self._pending[at].record_bytes >= DECODE_BYTES:
+            self._decode(self._pending[at])
 
     def _decode(self, pending: _Pending) -> None:
-        if tables := [_with_raw(run, pending.cards[run.card], self._columns) for run in runs(pending.records)]:
+        if tables := [
+            _with_raw(run, pending.cards[run.card], self._folders[run.card].columns) for run in runs(pending.records)
+        ]:
             pending.tables.append(pa.concat_tables(tables).combine_chunks())
             pending.table_bytes += pending.tables[-1].nbytes
         pending.records, pending.record_bytes = [], 0
@@ -174,7 +167,7 @@ class _Session:
             if pending.tables:
                 metadata = parquet_metadata(list(pending.cards.values()))
                 table = pa.concat_tables(pending.tables).replace_schema_metadata(metadata)
-            await asyncio.to_thread(pending.ledger.commit, table, pending.position)
+            await asyncio.to_thread(pending.ledger.commit, table, pending.position, pending.prefix)
             self._pending[partition] = _Pending(pending.ledger, pending.position)
             self._untold[partition] = pending.position
             if table:
@@ -192,7 +185,7 @@ class _Session:
 
 
 def _with_raw(run: Run, card: Card, columns: pa.Schema) -> pa.Table:
-    table = run.table(card.columns)
+    table = run.table(card)
     null = table["status"].to_numpy() != "ok"
     found = dict(zip(table.column_names, table.columns, strict=True)) | raw_probabilities(card, run.logits, null)
     return pa.table([found[name] for name in columns.names], columns)

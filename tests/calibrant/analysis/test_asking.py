@@ -12,8 +12,9 @@ from calibrant.demo.synthetic import synthetic_reports
 from calibrant_models.teachers import endpoint, entailment
 from calibrant_stream.local.broker import free_port
 from tests.support import tiny
-from tests.support.chat import StandIn, completion, write_gguf
+from tests.support.chat import completion, write_gguf
 from tests.support.programs import program, server
+from tests.support.stand_in import StandIn
 
 ROLLOVER = '[variables.rollover]\nkind = "binary"\ndescription = "A vehicle rolled over."\n'
 PLACE = """[variables.place]

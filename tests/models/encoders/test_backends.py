@@ -16,7 +16,7 @@ from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.runtimes import choice
 from calibrant_models.encoders.runtimes.choice import CONCRETE, open_backend
 from calibrant_models.errors import UserError
-from calibrant_models.network import Network
+from calibrant_models.scoring.network import Network
 
 TEXTS = ["leak", "", "road " * 500, *synthetic_reports(300, 5)["text"].to_pylist()]
 

@@ -7,9 +7,9 @@ from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant.tables.source import FileSource
 from calibrant_models import errors
 from calibrant_models.errors import UserError
-from calibrant_models.network import Network
 from calibrant_models.schema import MULTILINGUAL_ENCODER, Columns, Schema
-from calibrant_models.scoring import Model
+from calibrant_models.scoring.model import Model
+from calibrant_models.scoring.network import Network
 from calibrant_models.training.targets import Targets
 from calibrant_models.training.train import Options, train
 from tests.support import tiny

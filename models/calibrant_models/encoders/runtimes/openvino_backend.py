@@ -10,6 +10,7 @@ import numpy as np
 
 from calibrant_kernels.arrays import Floats
 from calibrant_models.encoders.encoder import Batch, Encoder, Limits, Reduce
+from calibrant_models.encoders.runtimes.forks import after_fork
 
 # Importing openvino sends a telemetry event unless this module is missing, when it takes its own stub.
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
@@ -24,13 +25,13 @@ def has_bf16() -> bool:
 class OpenVinoBackend:
     """One single-threaded stream a core: no core waits for another inside a batch."""
 
-    def __init__(self, encoder: Encoder, *, fp32: bool = False) -> None:
+    def __init__(self, encoder: Encoder, *, fp32: bool = False, threads: int | None = None) -> None:
         self.precision = "bf16" if has_bf16() and not fp32 else "fp32"
         self.name = f"openvino ({self.precision})"
         self.encoder = encoder
         # A batch stays in the core's own cache, and its width fills whole vector registers.
         self.limits = Limits(384, 64, 16 if has_bf16() else 8)
-        cores = joblib.cpu_count()  # respects affinity and container quotas
+        self._cores = cores = threads or joblib.cpu_count()  # respects affinity and container quotas
         core = openvino.Core()
         model, profiles = core.read_model(encoder.graph().SerializeToString()), encoder.profiles(self.limits)
         if (shape := profiles[0].least) == profiles[-1].most:
@@ -46,10 +47,13 @@ class OpenVinoBackend:
                 "ENABLE_CPU_PINNING": False,
             },
         )
-        self._local = threading.local()
-        self._pool = ThreadPoolExecutor(cores, "encoder")
+        self._start_threads()
+        after_fork(self._start_threads)
         # The bindings set up C++ statics on first use, and two threads that race there deadlock on the GIL.
         self._infer((np.zeros(shape, np.int32), np.ones(shape, np.int32)))
+
+    def _start_threads(self) -> None:
+        self._local, self._pool = threading.local(), ThreadPoolExecutor(self._cores, "encoder")
 
     def run(self, batches: Sequence[Batch], reduce: Reduce) -> list[Floats]:
         return list(self._pool.map(lambda at: reduce(at, self._infer(batches[at])), range(len(batches))))

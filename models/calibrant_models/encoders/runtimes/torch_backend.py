@@ -7,19 +7,26 @@ import torch
 
 from calibrant_kernels.arrays import Floats
 from calibrant_models.encoders.encoder import BackendUnavailable, Batch, Encoder, Limits, Reduce
+from calibrant_models.encoders.runtimes.forks import after_fork
 
 
 class TorchBackend:
-    def __init__(self, encoder: Encoder, *, cuda: bool) -> None:
+    def __init__(self, encoder: Encoder, *, cuda: bool, threads: int | None = None) -> None:
         if cuda and not torch.cuda.is_available():
             raise BackendUnavailable("torch finds no CUDA device")
         self.precision = "FP16" if cuda else "fp32"
         self.name = f"torch ({self.precision}, {torch.cuda.get_device_name() if cuda else 'CPU'})"
         self.encoder, self.limits = encoder, Limits(32_768 if cuda else 1024, 1024, 8)
         self._network = encoder.in_torch("cuda" if cuda else "cpu", half=cuda)
-        self._lock = threading.Lock()
+        self._lock, self._threads = threading.Lock(), threads
+        after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock, self._threads = threading.Lock(), 1  # OpenMP would wait for its parent's threads
 
     def run(self, batches: Sequence[Batch], reduce: Reduce) -> list[Floats]:
+        if self._threads:
+            torch.set_num_threads(self._threads)
         with self._lock, torch.inference_mode():
             results = [self._network(ids, mask) for ids, mask in batches]
             return [reduce(at, result.cpu().numpy()) for at, result in enumerate(results)]

@@ -11,7 +11,9 @@ from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.bundle import Bundle
 from calibrant_models.encoders.encoder import Backend, embed
 from calibrant_models.encoders.runtimes.choice import RUNTIME_FAILURES, open_backend, successor
+from calibrant_models.encoders.runtimes.forks import after_fork
 from calibrant_models.encoders.text.reader import NO_TOKENS
+from calibrant_models.errors import UserError
 from calibrant_models.probes import ROWS_TO_TRY, PrecisionTrial, check_probes
 from calibrant_models.progress import Progress, in_steps
 from calibrant_models.reports.status import Status
@@ -40,15 +42,21 @@ class Encoded:
 class Network:
     """Safe to call from several threads, which is how tokenizing overlaps encoding."""
 
-    def __init__(self, bundle: Bundle, backend: str = "auto") -> None:
-        self._bundle, self.reader, self._auto = bundle, bundle.reader(), backend == "auto"
+    def __init__(self, bundle: Bundle, backend: str = "auto", threads: int | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise UserError(f"threads = {threads} must be 1 or more.")
+        self._bundle, self.reader, self.choice, self.threads = bundle, bundle.reader(), backend, threads
         self._trial: PrecisionTrial | None = None
         self._lock = threading.Lock()
-        self._use(open_backend(backend, bundle.encoder, self._check))
+        self._use(open_backend(backend, bundle.encoder, self._check, threads))
+        after_fork(self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def _use(self, backend: Backend) -> None:
         if backend.precision == "bf16" and self._bundle.probes.allows_bf16 is None:
-            self._trial = PrecisionTrial(self._bundle, backend)
+            self._trial = PrecisionTrial(self._bundle, backend, self.threads)
             backend = self._trial.exact
         self.backend: Backend = backend
         log.info("Scoring with %s", self.backend.name)
@@ -71,7 +79,7 @@ class Network:
         except RUNTIME_FAILURES as error:
             with self._lock:
                 if self.backend is backend:  # or another thread has seen to it
-                    if not (self._auto and (other := successor(backend, self._check))):
+                    if not (self.choice == "auto" and (other := successor(backend, self._check, self.threads))):
                         raise
                     log.warning("%s has failed: %s", backend.name, error)
                     self._use(other)

@@ -1,0 +1,131 @@
+"""Scoring a large Parquet dataset on Ray Data or Spark, into Parquet that `aggregate` reads.
+
+The driver loads the bundle and sends it to the workers, so they need Calibrant installed and no shared disk.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+
+from calibrant_models.bundle import Bundle, load_bundle
+from calibrant_models.card import BACKFILL_CARD, Card
+from calibrant_models.errors import UserError
+from calibrant_models.policy import Policy, read_policy
+from calibrant_models.reports.frames import BATCH_ROWS
+from calibrant_models.reports.kept import TIMESTAMP
+from calibrant_models.reports.parser import input_names
+from calibrant_models.schema import name_key
+from calibrant_models.scoring.model import Model, open_model
+
+Location = str | Path
+SPARK_TIMES = "spark.sql.parquet.outputTimestampType"
+_loaded: dict[str, Model] = {}  # by this worker
+
+
+@dataclass(frozen=True)
+class _Job:
+    bundle: Bundle
+    policy: Policy | None
+    card: Card
+    backend: str
+    cores: int
+    scored_at_us: int  # the same in every row, as rows have no order here
+
+    @classmethod
+    def of(cls, path: Location, policy: Location | None, backend: str, cores: int) -> "_Job":
+        bundle = load_bundle(Path(path))
+        rules = None if policy is None else read_policy(Path(policy), bundle.schema)
+        return cls(bundle, rules, bundle.card(rules), backend, cores, time.time_ns() // 1000)
+
+    def needed(self, names: Sequence[str], source: Location) -> list[str]:
+        """Of the dataset's columns. Row numbers cannot stand in for ids, as each worker would have its own."""
+        columns, present = self.card.spec.columns, set(map(name_key, names))
+        if absent := [name for name in (*columns.id, *columns.text) if name_key(name) not in present]:
+            raise UserError(f"{source} has no column {absent[0]!r}, which a backfill needs. It has {', '.join(names)}.")
+        wanted = set(map(name_key, (*columns.id, *columns.text, *input_names(columns, self.card.kept).values())))
+        return [name for name in names if name_key(name) in wanted]
+
+    def score(self, reports: pa.Table) -> pa.Table:
+        if (key := f"{self.card.key} {self.backend} {self.cores}") not in _loaded:
+            _loaded.clear()
+            _loaded[key] = open_model(self.bundle, self.policy, self.backend, self.cores)
+        scored = _loaded[key].score(reports)
+        times = pa.repeat(pa.scalar(self.scored_at_us, TIMESTAMP), len(scored))
+        return scored.set_column(scored.column_names.index("scored_at"), "scored_at", times)
+
+
+def on_ray(
+    bundle: Location,
+    source: Location,
+    out: Location,
+    *,
+    workers: int,
+    cores: int = 1,
+    policy: Location | None = None,
+    backend: str = "auto",
+) -> None:
+    """With that many actors of `cores` each. The cluster needs one core more, to read and write."""
+    import ray
+
+    store, folder = pyarrow.fs.FileSystem.from_uri(str(out) if "://" in str(out) else Path(out).absolute())
+    if store.get_file_info(pyarrow.fs.FileSelector(folder, allow_not_found=True)):
+        raise UserError(f"{out} is not empty, and its rows would be mixed with the new ones. Choose another.")
+    job, reports = _Job.of(bundle, policy, backend, cores), ray.data.read_parquet(str(source))
+    reports.select_columns(job.needed(reports.schema().names, source)).map_batches(
+        _Actor,
+        fn_constructor_args=([ray.put(job)],),
+        batch_format="pyarrow",
+        batch_size=BATCH_ROWS // 4,
+        compute=ray.data.ActorPoolStrategy(size=workers),
+        num_cpus=cores,
+    ).write_parquet(str(out))
+    store.create_dir(f"{folder}/{BACKFILL_CARD}")
+    with store.open_output_stream(f"{folder}/{BACKFILL_CARD}/part-0.txt") as file:
+        file.write(job.card.model_dump_json().encode())
+
+
+class _Actor:
+    def __init__(self, job: list[Any]) -> None:
+        import ray
+
+        [self._job] = ray.get(job)
+
+    def __call__(self, reports: pa.Table) -> pa.Table:
+        return self._job.score(reports)
+
+
+def on_spark(
+    spark: Any,
+    bundle: Location,
+    source: Location,
+    out: Location,
+    *,
+    policy: Location | None = None,
+    backend: str = "auto",
+) -> None:
+    """Each task keeps to `spark.task.cpus` cores. `out` must not exist."""
+    from pyspark.sql.pandas.types import from_arrow_schema
+
+    job = _Job.of(bundle, policy, backend, int(float(spark.sparkContext.getConf().get("spark.task.cpus", "1"))))
+    shared, reports = spark.sparkContext.broadcast(job), spark.read.parquet(str(source))
+
+    def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            yield from shared.value.score(pa.table(batch)).to_batches()
+
+    quoted = (f"`{name.replace('`', '``')}`" for name in job.needed(reports.columns, source))
+    scored, times = (
+        reports.select(*quoted).mapInArrow(score, from_arrow_schema(job.card.columns)),
+        spark.conf.get(SPARK_TIMES),
+    )
+    spark.conf.set(SPARK_TIMES, "TIMESTAMP_MICROS")  # its default, INT96, does not say that times are in UTC
+    try:
+        scored.write.parquet(str(out))
+    finally:
+        spark.conf.set(SPARK_TIMES, times)
+    spark.createDataFrame([(job.card.model_dump_json(),)]).coalesce(1).write.text(f"{out}/{BACKFILL_CARD}")

@@ -1,0 +1,92 @@
+"""Tables in S3. They pass through a local copy, so that each is read and written exactly as a file is."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
+
+from calibrant_models.card import card_beside
+from calibrant_models.errors import UserError
+from calibrant_models.files import cache_folder, check_apart, is_url
+from calibrant_stream.s3 import Bucket, StoreUnavailable
+from calibrant_stream.sink.ledger import LEDGER
+
+DOWNLOADS = 8  # at a time
+
+
+class Copies:
+    """Local paths are passed through."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self.uploads: dict[Path, Bucket] = {}
+        self.urls: dict[str, str] = {}  # for each local path
+
+    def input(self, path: Path) -> Path:
+        """Of an object, with the card beside it if there is one; or of everything under a prefix."""
+        if not (bucket := _bucket(path)):
+            return path
+        local = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="calibrant-"))) / path.name
+        self.urls[str(local)] = bucket.url
+        names = bucket.list()
+        if any(name.startswith(f"{LEDGER}/") for name in names):
+            (local / LEDGER).mkdir(parents=True)  # only that there is one matters
+        inside = [name for name in names if not {"..", "/", LEDGER} & set(PurePosixPath(name).parts)]
+        with ThreadPoolExecutor(DOWNLOADS) as pool:
+            list(pool.map(lambda name: bucket.download(name, local / name), inside))
+        if not names:
+            if len(path.parts) < 3:
+                raise UserError(f"{bucket.url} is empty.")
+            bucket.download("", local)
+            if card := Bucket(_url(card_beside(path))).get("") if path.suffix.lower() != ".parquet" else None:
+                card_beside(local).write_bytes(card)
+        return local
+
+    def output(self, path: Path) -> Path:
+        """It is the same for the same URL, so that an interrupted command can resume."""
+        if not _bucket(path):
+            return path
+        if len(path.parts) < 3:
+            raise UserError(f"{_url(path)} is a bucket. Give the name of an object in it.")
+        (parent := Bucket(_url(path.parent))).list(path.name)  # a mistake shows now, and not after the work
+        folder = cache_folder("uploads") / hashlib.sha256(str(path).encode()).hexdigest()[:16]
+        self.uploads[folder], self.urls[str(folder / path.name)] = parent, _url(path)
+        return folder / path.name
+
+
+@contextmanager
+def local_copies(outputs: list[Path | None], inputs: list[Path | None]) -> Iterator[Copies]:
+    """Outputs are uploaded if the block succeeds."""
+    check_apart(outputs, inputs)
+    with ExitStack() as stack:
+        copies = Copies(stack)
+        try:
+            yield copies
+            for folder, bucket in copies.uploads.items():
+                for file in sorted(filter(Path.is_file, folder.iterdir()), reverse=True):  # a card before its table
+                    bucket.upload(file, file.name)
+                shutil.rmtree(folder)
+        except StoreUnavailable as outage:
+            raise UserError(f"S3 is unavailable: {outage}. Check AWS_ENDPOINT_URL and your network.") from None
+        except UserError as error:
+            message = str(error)
+            for local, url in copies.urls.items():
+                message = message.replace(local, url)
+            raise (error if message == str(error) else UserError(message)) from None
+
+
+def shown(path: Path) -> str:
+    return _url(path) if is_url(path) else str(path)
+
+
+def _bucket(path: Path) -> Bucket | None:
+    if is_url(path) and path.parts[0] != "s3:":
+        raise UserError(f"{_url(path)} is neither a local path nor an s3:// one.")
+    return Bucket(_url(path)) if is_url(path) else None
+
+
+def _url(path: Path) -> str:
+    return f"{path.parts[0]}//{'/'.join(path.parts[1:])}"

@@ -1,0 +1,129 @@
+"""The envelopes of Kafka Connect's JsonConverter and of Debezium, and their logical types."""
+
+import base64
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from calibrant_models.reports.cells import BadCell
+from calibrant_models.reports.times import EPOCH
+from calibrant_stream.codecs.records import Fields, parse_object
+
+DAY, MILLISECOND, MICROSECOND, NANOSECOND = 86_400 * 10**9, 10**6, 10**3, 1  # in nanoseconds
+# Without a schema the size of a count tells its unit, from 1980 on. Milliseconds are read in every format.
+USUAL_COUNTS = {DAY: (3652, 10**5), MICROSECOND: (32 * 10**13, 10**16), NANOSECOND: (32 * 10**16, 10**19)}
+CONNECT_TYPES = {pa.float64(): "double", pa.int64(): "int64", pa.bool_(): "boolean"}
+
+
+def has_envelope(fields: Fields) -> bool:
+    return fields.keys() == {"schema", "payload"}
+
+
+def is_change_event(fields: Fields) -> bool:
+    return "op" in fields and not fields.keys().isdisjoint(("after", "before", "source"))
+
+
+def unwrap(fields: Fields) -> Fields | None:
+    """The payload, with its logical types read if it has a schema. None for a row that was deleted."""
+    if has_envelope(fields):
+        try:
+            payload = _typed(fields["payload"], fields["schema"] or {})
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            raise BadCell("the record's payload does not fit its Connect schema") from None
+        if payload is None:
+            return None
+        fields = _as_row(payload)
+    return None if fields.get("__deleted") in ("true", True) else fields  # as Debezium's flattening marks a delete
+
+
+def changed_row(event: Fields) -> Fields | None:
+    """As it is after the change. None after a delete, a truncation or a message."""
+    return None if event["op"] in ("d", "t", "m") else _as_row(event.get("after"))
+
+
+def counted_time(cell: Any) -> Any:
+    """A time that lost its logical type with its schema."""
+    count = int(cell) if isinstance(cell, str) and cell.isascii() and cell.isdigit() and len(cell) < 20 else cell
+    for unit, (least, most) in USUAL_COUNTS.items() if type(count) is int else ():
+        if least <= count < most and (time := _since_1970(unit, count)).year <= datetime.now(UTC).year + 1:
+            return time
+    return cell
+
+
+def self_described(cell: Any) -> Any:
+    """A decimal that carries its own scale, as Debezium's and Confluent's do; or Protobuf's date."""
+    if isinstance(cell, dict):
+        try:
+            if {"scale", "value"} <= cell.keys() <= {"scale", "value", "precision"}:
+                return _decimal(cell["value"], cell["scale"])
+            if cell.keys() == {"year", "month", "day"}:
+                return datetime(cell["year"], cell["month"], cell["day"], tzinfo=UTC)
+        except (ArithmeticError, TypeError, ValueError):
+            pass  # if the field is one that is read, its parser refuses it
+    return cell
+
+
+def connect_schema(columns: pa.Schema | pa.StructType) -> dict[str, Any]:
+    """Of the JSON of calibrated records, whose times are text."""
+    described = [
+        (
+            connect_schema(each.type)
+            if pa.types.is_struct(each.type)
+            else {"type": CONNECT_TYPES.get(each.type, "string")}
+        )
+        | {"optional": True, "field": each.name}
+        for each in columns
+    ]
+    return {"type": "struct", "fields": described}
+
+
+def _as_row(value: Any) -> Fields:
+    if isinstance(value, str):  # a document, as MongoDB's connectors give it
+        return parse_object(value.encode())
+    if not isinstance(value, dict):
+        raise BadCell("the record's envelope holds no row")
+    return value
+
+
+def _typed(value: Any, schema: dict[str, Any]) -> Any:
+    if value is None:
+        return None
+    if (name := schema.get("name")) == "org.apache.kafka.connect.data.Decimal":
+        return _decimal(value, schema["parameters"]["scale"])
+    if name in TIMES:
+        try:
+            return TIMES[name](value)
+        except OverflowError:  # as PostgreSQL's infinity does, perhaps in a column that is not read
+            return value
+    if schema.get("type") == "struct":
+        return value | {
+            each["field"]: _typed(value[each["field"]], each) for each in schema["fields"] if each["field"] in value
+        }
+    return [_typed(each, schema["items"]) for each in value] if schema.get("type") == "array" else value
+
+
+def _decimal(value: Any, scale: Any) -> Decimal:
+    if isinstance(value, int | float):  # decimal.format = NUMERIC
+        return Decimal(str(value))
+    content = base64.b64decode(value, validate=True) if isinstance(value, str) else value
+    if len(content) > 128 or abs(int(scale)) > 1000:
+        raise ValueError("the decimal is too long")
+    return Decimal(f"{int.from_bytes(content, signed=True)}e{-int(scale)}")
+
+
+def _since_1970(unit: int, count: int) -> datetime:
+    return EPOCH + timedelta(microseconds=int(count) * unit // MICROSECOND)
+
+
+TIMES: dict[str, Callable[[int], datetime]] = {
+    "org.apache.kafka.connect.data.Date": partial(_since_1970, DAY),
+    "org.apache.kafka.connect.data.Timestamp": partial(_since_1970, MILLISECOND),
+    "io.debezium.time.Date": partial(_since_1970, DAY),
+    "io.debezium.time.Timestamp": partial(_since_1970, MILLISECOND),
+    "io.debezium.time.MicroTimestamp": partial(_since_1970, MICROSECOND),
+    "io.debezium.time.NanoTimestamp": partial(_since_1970, NANOSECOND),
+}

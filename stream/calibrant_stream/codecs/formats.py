@@ -1,0 +1,146 @@
+"""The formats that `[kafka.formats]` names: from an input's bytes to its fields, and from scores to bytes."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import orjson
+import pyarrow as pa
+
+from calibrant_models.errors import require_extra
+from calibrant_models.reports.cells import BadCell, BadField
+from calibrant_stream.codecs import connect
+from calibrant_stream.codecs.arrow import json_rows
+from calibrant_stream.codecs.calibrated import enveloped
+from calibrant_stream.codecs.records import Fields, check_size, is_framed, parse_object
+from calibrant_stream.config import Kafka
+
+if TYPE_CHECKING:
+    from calibrant_stream.codecs.registry import Registry
+
+FORMAT_NAMES = {
+    "json": "plain JSON",
+    "registry": "in a schema registry's framing",
+    "connect": "in a Kafka Connect envelope",
+    "debezium": "a Debezium change event",
+}
+ABSENT = object()
+
+
+class Decoder:
+    """Of one input topic. Call `prepare` on a batch before any of it is decoded."""
+
+    def __init__(self, kafka: Kafka, topic: Literal["narratives", "labels"]) -> None:
+        self.format, self._topic, self._paths = getattr(kafka.formats, topic), topic, kafka.fields
+        self._registry = _registry(kafka) if self.format == "registry" else None
+
+    def is_prepared(self, values: Sequence[bytes | None]) -> bool:
+        return not self._unknown(values)
+
+    def prepare(self, values: Sequence[bytes | None]) -> None:
+        """It blocks, and raises RegistryUnavailable."""
+        if self._registry:
+            self._registry.fetch(self._unknown(values))
+
+    def decode(self, value: bytes) -> Fields | None:
+        """None for a delete."""
+        if (row := self._row(value)) is None or (self.format == "json" and not self._paths):
+            return row
+        fields = dict(row)
+        for name, path in self._paths.items():
+            if (found := _follow(row, path)) is not ABSENT:
+                fields[name] = found
+            elif self._topic == "narratives":  # a label record may be flat, though reports are nested
+                fields.pop(name, None)
+        return {name: connect.self_described(cell) for name, cell in fields.items()}
+
+    def reason(self, problem: BadCell, fields: Fields) -> str:
+        """Why the fields were refused, in the terms of the record and the config."""
+        if (found := _json_format(fields)) != "json" and not self._paths:
+            return str(self._other_format(found))
+        if not isinstance(problem, BadField):
+            return str(problem)
+        if path := self._paths.get(problem.field):
+            return f"{problem}. [kafka.fields] puts it at {path}"
+        cell = fields.get(problem.field)
+        if (
+            self.format in ("connect", "debezium")
+            and isinstance(cell, str)
+            and problem.problem.startswith("is not a number")
+        ):
+            return f"{problem}. A base64 decimal needs its schema: set the converter's schemas.enable to true"
+        nested = problem.field not in fields and any(isinstance(each, dict) for each in fields.values())
+        return f"{problem}. If it is nested, give its path under [kafka.fields]" if nested else str(problem)
+
+    def _row(self, value: bytes) -> Fields | None:
+        if is_framed(value) != bool(self._registry):
+            if self._registry and not value.lstrip().startswith(b"{"):
+                raise BadCell(f"the record is not {FORMAT_NAMES['registry']}, which begins with a zero byte")
+            raise self._other_format(_json_format(parse_object(value)) if self._registry else "registry")
+        if self.format == "json":
+            return parse_object(value)
+        row = connect.unwrap(self._registry.read(check_size(value)) if self._registry else parse_object(value))
+        if row is None or self.format == "connect":
+            return row
+        if connect.is_change_event(row):
+            return connect.changed_row(row)
+        if self.format == "debezium":
+            raise self._other_format(_json_format(parse_object(value)))
+        return row
+
+    def _unknown(self, values: Sequence[bytes | None]) -> set[bytes]:
+        return self._registry.unknown(filter(is_framed, filter(None, values))) if self._registry else set()
+
+    def _other_format(self, found: str) -> BadCell:
+        return BadCell(
+            f"the record is {FORMAT_NAMES[found]}, and [kafka.formats] {self._topic} is {self.format!r}. "
+            f"To read such records, set it to {found!r}"
+        )
+
+
+class Encoder:
+    """Of calibrated records. Call `prepare` for their columns first."""
+
+    def __init__(self, kafka: Kafka) -> None:
+        self._format = kafka.formats.calibrated
+        self._registry = _registry(kafka) if self._format == "registry" else None
+
+    def prepare(self, columns: pa.Schema) -> None:
+        """It blocks, and raises RegistryUnavailable."""
+        if self._registry:
+            self._registry.frame(columns)
+
+    def encode(self, table: pa.Table) -> list[bytes]:
+        if self._registry:
+            from calibrant_stream.codecs.avro import avro_rows
+
+            return avro_rows(table, self._registry.frame(table.schema))
+        if self._format == "json":
+            return json_rows(table)
+        schema = orjson.dumps(connect.connect_schema(table.schema))
+        return [enveloped(schema, row) for row in json_rows(table)]
+
+
+def _registry(kafka: Kafka) -> "Registry":
+    require_extra("registry", "The format 'registry'")
+    from calibrant_stream.codecs.registry import Registry
+
+    return Registry(kafka)
+
+
+def _json_format(fields: Fields) -> str:
+    payload = fields["payload"] if connect.has_envelope(fields) else fields
+    if isinstance(payload, dict) and connect.is_change_event(payload):
+        return "debezium"
+    return "connect" if connect.has_envelope(fields) else "json"
+
+
+def _follow(value: Any, path: str) -> Any:
+    """A path's steps are keys, or places in a list from 0. A null on the way makes the field null."""
+    for step in path.split("."):
+        if isinstance(value, Mapping) and step in value:
+            value = value[step]
+        elif isinstance(value, list) and step.isdecimal():
+            value = value[int(step)] if int(step) < len(value) else None
+        elif value is not None:
+            return ABSENT
+    return value

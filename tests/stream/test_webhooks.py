@@ -1,0 +1,51 @@
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from calibrant_models.errors import UserError
+from calibrant_stream.config import Monitor
+from calibrant_stream.monitor.outbox import to_webhook
+from tests.support.stand_in import StandIn
+
+ALERT = {"id": "a1", "episode": "a1", "time": "2021-03-01T08:00:00Z", "kind": "calibration", "state": "raised"}
+ALERT["message"] = "<!channel> [x](http://example.invalid) & more"
+
+
+def post(url, alert=ALERT, **settings):
+    asyncio.run(
+        to_webhook(url, Monitor(webhook=url, **settings))(SimpleNamespace(id="a1", json=json.dumps(alert).encode()))
+    )
+
+
+def test_each_receiver_gets_its_own_form_and_names_stay_text():
+    with StandIn(lambda _: {}) as receiver:
+        for form in ("auto", "slack", "teams", "pagerduty"):
+            post(receiver.url, webhook_format=form, routing_key="key")
+        post(receiver.url, ALERT | {"id": "a2", "state": "cleared"}, webhook_format="pagerduty", routing_key="key")
+    plain, slack, teams, raised, cleared = (request.body for request in receiver.requests)
+    assert plain == ALERT and "&lt;!channel&gt;" in slack["text"] and slack["mrkdwn"] is False
+    assert teams["attachments"][0]["content"]["body"][0]["inlines"][0]["text"].endswith(ALERT["message"])
+    assert [(each["event_action"], each["dedup_key"]) for each in (raised, cleared)] == [
+        ("trigger", "a1"),
+        ("resolve", "a1"),
+    ]
+    assert raised["routing_key"] == "key" and {"summary", "source", "severity"} <= raised["payload"].keys()
+
+
+def test_the_host_settles_the_form():
+    hosts = ("hooks.slack.com", "acme.webhook.office.com", "events.pagerduty.com", "hooks.slack.com.example.invalid")
+    assert [Monitor(webhook=f"https://{host}/x").receiver for host in hosts] == ["slack", "teams", "pagerduty", "json"]
+    with pytest.raises(UserError, match="ROUTING_KEY"):
+        to_webhook("", Monitor(webhook_format="pagerduty"))
+
+
+def test_alerts_go_through_the_proxy_unless_they_stay_on_this_machine(monkeypatch):
+    with StandIn(lambda _: (403, {})) as proxy, StandIn(lambda _: {}) as local:
+        for name in ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"):
+            monkeypatch.setenv(name, proxy.url)
+        post(local.url)
+        with pytest.raises(Exception, match="403"):
+            post("https://alerts.example.invalid/hook")
+    assert [(each.method, each.path) for each in proxy.requests] == [("CONNECT", "alerts.example.invalid:443")]

@@ -1,0 +1,42 @@
+"""A scripted HTTP server on loopback, for services that cannot run here."""
+
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+
+class StandIn(ThreadingHTTPServer):
+    """`reply` turns a request into a JSON value, or a status and headers."""
+
+    def __init__(self, reply):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.reply, self.requests, self.url = reply, [], f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = json.loads(raw) if raw.startswith((b"{", b"[")) else raw
+        request = SimpleNamespace(method=self.command, path=self.path, headers=self.headers, body=body)
+        self.server.requests.append(request)
+        reply = self.server.reply(request)
+        (status, headers), content = (reply, {}) if isinstance(reply, tuple) else ((200, {}), reply)
+        content = json.dumps(content).encode()
+        with suppress(OSError):  # the client has given up
+            self.send_response(status)
+            for name, value in {"Content-Type": "application/json", "Content-Length": len(content), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(content)
+
+    do_DELETE = do_GET = do_PUT = do_CONNECT = do_POST
+
+    def log_message(self, *_):
+        pass
