@@ -25,6 +25,8 @@ for command in (
     training.train,
     analysis.score,
     analysis.evaluate,
+    analysis.compare,
+    analysis.info,
     analysis.aggregate,
     analysis.drift,
     training.review,

@@ -47,9 +47,12 @@ def evaluate(
     policy: PolicyPath = None,
     json: Annotated[Path | None, Option(help="Write every figure here; - is stdout.")] = None,
     html: Annotated[Path | None, Option(help="Write a self-contained report here.")] = None,
-    by: Annotated[str | None, Option(help="Show calibration within this column's groups.")] = None,
+    by: Annotated[str | None, Option(help="Show calibration by month, year, or this column's groups.")] = None,
     recall: Annotated[float, Option(min=0, max=1, help="Find the threshold for this recall.")] = 0.9,
-    precision: Annotated[float, Option(min=0, max=1, help="And for this precision, with its review budget.")] = 0.9,
+    precision: Annotated[float, Option(min=0, max=1, help="And those that reach this precision.")] = 0.9,
+    write_policy: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the thresholds for --precision as a policy.")
+    ] = None,
     backend: Backend = "auto",
 ) -> None:
     """Measure a bundle on labelled reports that it was not trained on.
@@ -58,9 +61,9 @@ def evaluate(
     """
     from calibrant import api
     from calibrant.reports import summaries, terminal
-    from calibrant_models.files import refuse_overwriting, write_atomically
+    from calibrant_models.files import refuse_overwriting
 
-    refuse_overwriting([json, html], [bundle, table, policy])
+    refuse_overwriting([json, html, write_policy], [bundle, table, policy])
     with terminal.progress_bar() as progress:
         evaluation = api.evaluate(
             bundle,
@@ -70,17 +73,60 @@ def evaluate(
             recall=recall,
             precision=precision,
             html=html,
+            write_policy=write_policy,
             backend=backend,
             progress=progress,
         )
-    if json == Path("-"):
-        sys.stdout.buffer.write(evaluation.json())
+    if _write_json(json, evaluation):
         return
-    if json:
-        write_atomically(json, evaluation.json())
     summaries.show_evaluation(evaluation)
+    summaries.show_auto_coding(evaluation)
     summaries.show_decisions(evaluation)
     summaries.show_groups(evaluation)
+    if write_policy:
+        rules = evaluation.auto_coding_policy().root
+        left = [name for name in evaluation.variables if name not in rules]
+        terminal.show_notes([f"No threshold reaches that precision for {', '.join(left)}."] if left else [])
+        terminal.say(f"Wrote a policy for {len(rules)} of {len(evaluation.variables)} variables to {write_policy}.")
+
+
+@reads_tables
+def compare(
+    read: Reading,
+    old: Annotated[Path, Argument(metavar="OLD", help="The bundle in use.")],
+    new: Annotated[Path, Argument(metavar="NEW", help="The one that may take its place.")],
+    table: TablePath,
+    policy: PolicyPath = None,
+    json: Annotated[Path | None, Option(help="Write every figure here; - is stdout.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Tell whether one bundle is better than another, on labelled reports that are new to both.
+
+    Example: calibrant compare bundle bundle2 labelled.csv
+    """
+    from calibrant.reports import summaries, terminal
+    from calibrant_models.evaluation.comparison import compare_bundles
+    from calibrant_models.files import refuse_overwriting
+    from calibrant_models.scoring.model import load_model
+
+    refuse_overwriting([json], [old, new, table, policy])
+    with terminal.progress_bar() as progress:
+        comparison = compare_bundles(
+            load_model(old, None, backend), load_model(new, policy, backend), read(table), progress
+        )
+    if not _write_json(json, comparison):
+        summaries.show_comparison(comparison)
+
+
+def info(bundle: BundlePath) -> None:
+    """Show when, how and from what a bundle was made.
+
+    Example: calibrant info bundle
+    """
+    from calibrant.reports import summaries
+    from calibrant_models.bundle import load_bundle
+
+    summaries.show_bundle(load_bundle(bundle))
 
 
 @reads_tables
@@ -161,3 +207,15 @@ def drift(
     for alert in map(orjson.loads, alerts):
         terminal.say(f"By row {alert['records']:,}: {alert['message']}")
     terminal.say(f"Wrote {len(alerts)} alert{'s' * (len(alerts) != 1)} to {out}.")
+
+
+def _write_json(path: Path | None, figures: object) -> bool:
+    """Whether they went to stdout, which then has no room for anything else."""
+    from calibrant_models.files import write_atomically
+    from calibrant_models.stored import readable_json
+
+    if path == Path("-"):
+        sys.stdout.buffer.write(readable_json(figures))
+    elif path:
+        write_atomically(path, readable_json(figures))
+    return path == Path("-")

@@ -18,6 +18,9 @@ def init(
     table: Annotated[Path | None, Argument(metavar="[TABLE]", help="A table of reports and their labels.")] = None,
     out: Annotated[Path | None, Option(help="The schema to write. By default it is printed.")] = None,
     template: Annotated[str | None, Option(help="Ready-made variables: road-crash.")] = None,
+    label: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Draft just this as a variable. Repeat it for more.")
+    ] = None,
 ) -> None:
     """Draft a schema from a table, or from a template.
 
@@ -28,8 +31,10 @@ def init(
     from calibrant_models.files import refuse_overwriting, write_atomically
 
     refuse_overwriting([out], [table])
+    if label and (template or not table):
+        raise UserError("--label names a column of a table. Give a table, and no --template.")
     if table:
-        schema, notes = draft.draft_schema(read(table), template)
+        schema, notes = draft.draft_schema(read(table), template, label or ())
         terminal.show_notes(notes)
     elif template:
         schema = draft.template(template)
@@ -129,7 +134,8 @@ def train(
             seed=seed,
             progress=progress,
         )
-    summaries.show_evaluation(evaluation)
+    terminal.show_notes(evaluation.notes)
+    summaries.show_verdicts(evaluation, summaries.SCREEN_ROWS)
     terminal.say(f"Wrote bundle {evaluation.bundle} to {out}. Its report is {out / REPORT}.")
 
 
@@ -148,6 +154,9 @@ def review(
         list[Path] | None, Option(metavar="TABLE…", help="Tables whose reports need no more labels.")
     ] = None,
     answers: AnswersPath = None,
+    suggest: Annotated[
+        bool, Option("--suggest", help="Show the three likeliest classes, but not on audit rows.")
+    ] = False,
     seed: Seed = 0,
     backend: Backend = "auto",
 ) -> None:
@@ -172,7 +181,7 @@ def review(
     start = read_schema(bundle) if bundle.is_file() else load_bundle(bundle)
     if audit is None:
         audit = 0.75 if answers else 0.25  # with a teacher, labels are needed mostly to calibrate
-    request = Request(budget, audit, list(map(read, labelled)), seed, read(answers) if answers else None)
+    request = Request(budget, audit, list(map(read, labelled)), seed, read(answers) if answers else None, suggest)
     with terminal.progress_bar() as progress:
         sheet = review_sheet(start, read(table), request, backend, progress)
     write_table(out, sheet.schema, [sheet], for_people=True)

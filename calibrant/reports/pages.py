@@ -4,7 +4,7 @@ import shlex
 
 import jinja2
 
-from calibrant.reports import numbers, plots
+from calibrant.reports import numbers, plots, words
 from calibrant_models.evaluation.evaluate import Evaluation
 
 PAGES = jinja2.Environment(
@@ -21,7 +21,7 @@ PAGES.filters |= {
     "moment": numbers.moment,
 }
 PAGES.filters["shell"] = lambda path: shlex.quote(str(path.absolute()))
-PAGES.globals["plots"] = plots
+PAGES.globals |= {"plots": plots, "words": words}
 
 
 def evaluation_page(evaluation: Evaluation) -> str:

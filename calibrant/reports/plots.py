@@ -13,7 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from calibrant_models.calibration.reliability import Reliability
-from calibrant_models.evaluation.decisions import Cuts
+from calibrant_models.evaluation.auto_coding import ANY_CLASS, Acceptance
+from calibrant_models.evaluation.decisions import CutOff, Cuts
 
 BLUE, ORANGE, GREY = "#1f5fa8", "#c9661a", "#8a8f98"
 STYLE: Any = {
@@ -29,40 +30,68 @@ STYLE: Any = {
 styled = matplotlib.rc_context(STYLE)
 
 
-def svg(figure: Figure) -> Markup:
+def svg(figure: Figure, alternative: str) -> Markup:
+    """`alternative` says in words what it shows, for those who cannot see it."""
     text = io.StringIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+    return Markup('<svg role="img" aria-label="{}"').format(alternative) + Markup(text.getvalue().split("<svg", 1)[1])
 
 
 @styled
-def reliability_diagram(binned: Reliability, *, calibrated: bool = True) -> Markup:
-    figure, colour = Figure((3.3, 3.3)), BLUE if calibrated else ORANGE
-    rates, counts = figure.add_axes((0.17, 0.33, 0.79, 0.64)), figure.add_axes((0.17, 0.125, 0.79, 0.16))
-    rates.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.8)
-    rates.fill_between(binned.forecast, binned.low, binned.high, color=colour, alpha=0.18, linewidth=0)
-    rates.scatter(binned.forecast, binned.observed, 3 + 12 * np.log10(binned.count), colour, linewidths=0)
-    rates.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), xticks=[], ylabel="observed rate")
-    counts.vlines(binned.forecast, 0, np.log10(binned.count + 1), color=GREY, linewidth=6)
-    most = binned.count.max()
-    counts.set(xlim=(-0.03, 1.03), ylim=(0, np.log10(most + 1)), xlabel="forecast", ylabel="rows (log)")
-    counts.set_yticks([np.log10(most + 1)], [f"{most:,.0f}"], fontsize=7)
-    counts.yaxis.set_label_coords(-0.16, 0.4)
-    return svg(figure)
+def reliability_diagram(binned: Reliability) -> Markup:
+    (figure, axes), dots = _square(), binned.pooled()
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=0.8)
+    axes.vlines(dots.forecast, dots.low, dots.high, BLUE, alpha=0.3, linewidth=3)
+    axes.scatter(dots.forecast, dots.observed, 3 + 14 * np.log10(dots.count), BLUE, linewidths=0)
+    axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), xlabel="forecast", ylabel="how often it came true")
+    each = zip(dots.count, dots.forecast, dots.observed, strict=True)
+    return svg(figure, "; ".join(f"{n:,.0f} reports forecast at {p:.0%} came true in {y:.0%}" for n, p, y in each))
 
 
 @styled
-def decision_curve(cuts: Cuts) -> Markup:
-    figure, top = Figure((3.3, 3.3)), max(cuts.net_benefit.max(), cuts.net_benefit_flag_all.max(), 0.01)
-    axes = figure.add_axes((0.19, 0.125, 0.77, 0.845))
+def acceptance_curve(sides: dict[str, Acceptance], goal: float) -> Markup:
+    (figure, axes), lowest = _square(), goal
+    for colour, (side, each) in zip((BLUE, ORANGE), sides.items(), strict=False):
+        if each.curve:
+            shares, precisions, lows = np.array([(at.accepted, at.precision, at.precision_low) for at in each.curve]).T
+            axes.plot(
+                shares, precisions, ".-", color=colour, markersize=2, label="answers" if side == ANY_CLASS else side
+            )
+            axes.fill_between(shares, lows, precisions, color=colour, alpha=0.18, linewidth=0)
+            lowest = min(lowest, precisions[0])
+        if each.chosen:
+            axes.plot(each.chosen.accepted, each.chosen.precision, "o", color=colour)
+    axes.axhline(goal, color=GREY, linestyle="--", linewidth=0.8, label="goal")
+    axes.set(
+        xlim=(-0.03, 1.03), ylim=(max(lowest - 0.15, 0), 1.01), xlabel="share of reports accepted", ylabel="precision"
+    )
+    axes.legend(loc="lower right", labelspacing=0.2)
+    accepted = sum(each.chosen.accepted for each in sides.values() if each.chosen)
+    return svg(figure, f"Precision against the share accepted: {accepted:.0%} can be accepted at {goal:.0%}")
+
+
+@styled
+def decision_curve(cuts: Cuts, cut_offs: Sequence[CutOff]) -> Markup:
+    (figure, axes), top = _square(), max(cuts.net_benefit.max(), cuts.net_benefit_flag_all.max(), 0.01)
     axes.plot(cuts.thresholds, cuts.net_benefit, color=BLUE, label="model")
     axes.plot(cuts.thresholds, cuts.net_benefit_flag_all, color=ORANGE, linewidth=1, label="flag all")
     axes.axhline(0, color=GREY, linewidth=1, label="flag none")
-    axes.set(xlim=(0, 1), ylim=(-0.15 * top, 1.3 * top), xlabel="threshold", ylabel="net benefit")
+    if marks := ", ".join(f"{each.start:.3g}" for each in cut_offs[1:]):
+        axes.vlines(
+            [each.start for each in cut_offs[1:]], -top, 1.05 * top, "black", ":", label=f"your policy: {marks}"
+        )
+    axes.set(xlim=(0, 1), ylim=(-0.15 * top, 1.55 * top), xlabel="threshold", ylabel="net benefit")
     axes.legend(loc="upper right", labelspacing=0.2)
-    return svg(figure)
+    wins = np.mean(cuts.net_benefit > np.maximum(cuts.net_benefit_flag_all, 0))
+    words = f"Net benefit by threshold: the model beats flagging all, and flagging none, at {wins:.0%} of thresholds"
+    return svg(figure, words + (f". Your policy cuts at {marks}" if marks else ""))
+
+
+def _square() -> tuple[Figure, Axes]:
+    figure = Figure((3.3, 2.9))
+    return figure, figure.add_axes((0.19, 0.15, 0.77, 0.82))
 
 
 @styled
@@ -74,8 +103,7 @@ def over_time(
     marks: Sequence[float] = (),
 ) -> Markup:
     """`times` and `marks` are in seconds since 1970."""
-    figure = Figure((3.3, 3.3) if floor else (5, 2))
-    axes: Axes = figure.add_axes((0.19, 0.125, 0.77, 0.845) if floor else (0.14, 0.24, 0.83, 0.7))
+    figure, axes = _square() if floor else ((wide := Figure((5, 2))), wide.add_axes((0.14, 0.24, 0.83, 0.7)))
     days, marked = np.divide(times, 86_400), [mark / 86_400 for mark in marks if mark > times[0]]
     axes.plot(days, values, ".-", color=BLUE, markersize=3, linewidth=1.2, label=label)
     if floor:
@@ -88,4 +116,4 @@ def over_time(
     axes.set(xlim=(days[0] - margin, last + margin), ylim=(0, 1.15 * top or 1), ylabel=label)
     locator = dates.AutoDateLocator(minticks=2, maxticks=5)  # type: ignore[no-untyped-call]
     axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
-    return svg(figure)
+    return svg(figure, f"{label} over time, most recently {values[-1]:.3g}")

@@ -1,25 +1,55 @@
-"""The plot of an aggregate: a panel for each variable, with rates and their intervals."""
+"""The plot of an aggregate: a panel for each variable or class, with its rates and their intervals.
+
+Each group has a strip of its own, so that no interval hides another and no colour needs a key.
+"""
 
 import math
+import textwrap
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from calibrant.reports.pages import PAGES
-from calibrant.reports.plots import GREY, styled, svg
+from calibrant.reports.plots import BLUE, GREY, styled, svg
 from calibrant_models.errors import UserError
+from calibrant_models.evaluation.breakdown import natural_key
 from calibrant_models.files import atomic_file
 from calibrant_models.schema import name_key
 
+Row = dict[str, Any]
 SUFFIXES = (".svg", ".png", ".html")
-MOST_LINES, MOST_TICKS, PANELS_ACROSS = 6, 8, 4
+MOST_STRIPS, MOST_BARS, PANELS_ACROSS = 6, 30, 3
+MOST_PIXELS = 60_000
+WIDTH_IN, TITLE_IN, AXIS_IN = 3.5, 0.5, 0.35
+STRIP_SPACING = 1.55  # in heights of a strip
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What all panels share."""
+
+    period: str | None  # the month or year column
+    others: list[str]
+    groups: list[str]
+    steps: range  # months or years, with none left out
+    changes: list[float]  # of bundle
+
+    def group_of(self, row: Row) -> str:
+        return _group(row, self.others)
+
+    @property
+    def height_in(self) -> float:
+        return max(len(self.groups) * (0.75 if self.period else 0.22), 1.3 if self.period else 0.4)
 
 
 def check_plottable(path: Path) -> None:
@@ -29,57 +59,146 @@ def check_plottable(path: Path) -> None:
 
 @styled
 def write_trend(path: Path, table: pa.Table, keys: Sequence[str]) -> None:
-    """Along the month or year, if there is one, with a line for each of the largest other groups."""
-    timed = [key for period in ("month", "year") for key in keys if name_key(key) == period]
-    along = [*timed, *keys, ""][0]
     rows = [row for row in table.to_pylist() if row["rate"] is not None]
-    steps = sorted({row.get(along) for row in rows}, key=lambda step: (step is None, step))
-    panels: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
-    sizes: Counter[str] = Counter()
-    bundles: dict[Any, set[str]] = defaultdict(set)
+    layout = _lay_out(rows, keys)
+    panels: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        line = ", ".join(f"{key} {row[key]}" for key in keys if key != along)
-        panels[" = ".join(filter(None, (row["variable"], row["class"])))][line].append(row)
-        sizes[line] += row["reports"]
-        bundles[row.get(along)].update(row["bundles"].split())
-    changes = [at + 0.5 for at, (a, b) in enumerate(pairwise(steps)) if timed and bundles[a] != bundles[b]]
-    place, down = {step: at for at, step in enumerate(steps)}, max(math.ceil(len(panels) / PANELS_ACROSS), 1)
-    figure = Figure((3.2 * min(max(len(panels), 2), PANELS_ACROSS), 2.3 * down + 0.7), layout="constrained")
-    for number, (title, lines) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(down, min(len(panels), PANELS_ACROSS), number, title=title)
-        for colour, (line, _) in enumerate(sizes.most_common(MOST_LINES)):
-            own = sorted(lines[line], key=lambda row: place[row.get(along)])
-            x, label = [place[row.get(along)] for row in own], line if number == 1 and line else None
-            axes.plot(
-                x, [row["rate"] for row in own], "o-" if timed else "o", color=f"C{colour}", markersize=3, label=label
-            )
-            axes.vlines(x, [row["rate_low"] for row in own], [row["rate_high"] for row in own], f"C{colour}", alpha=0.4)
-        for change in changes:
-            axes.axvline(change, color=GREY, linestyle="--")
-        shown = steps[:: math.ceil(len(steps) / MOST_TICKS)]
-        axes.set_xticks([place[step] for step in shown], [str(step) for step in shown], rotation=30, ha="right")
-        axes.set_ylim(bottom=0)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.suptitle(
-        f"Expected rates by {along or 'nothing'}, with 90% intervals"
-        + ("; a dashed line marks a change of bundle" if changes else "")
-        + (f"; the {MOST_LINES} largest of {len(sizes)} groups" if len(sizes) > MOST_LINES else "")
-    )
-    if any(sizes):
-        figure.legend(loc="outside lower center", ncols=MOST_LINES)
+        if layout.group_of(row) in layout.groups and (not layout.period or _step(row[layout.period]) is not None):
+            panels[": ".join(filter(None, (row["variable"], row["class"])))].append(row)
+    title, caption = f"Rates by {' and '.join(keys)}" if keys else "Rates", _caption(rows, layout)
     with atomic_file(path) as scratch:
         if path.suffix.lower() == ".html":
-            scratch.write_text(PAGES.get_template("trend.html").render(plot=svg(figure)), "utf-8")
-        elif path.suffix.lower() == ".svg":
-            scratch.write_text(svg(figure), "utf-8")
+            plots = {name: svg(_figure({"": own}, layout), _describe(name, own)) for name, own in panels.items()}
+            scratch.write_text(
+                PAGES.get_template("trend.html").render(title=title, caption=caption, panels=plots), "utf-8"
+            )
+            return
+        figure = _figure(panels, layout, f"{title}. {caption}")
+        if path.suffix.lower() == ".svg":
+            scratch.write_text(svg(figure, f"{title}. {caption}"), "utf-8")
         else:
             _save_png(figure, scratch)
+
+
+def _lay_out(rows: list[Row], keys: Sequence[str]) -> _Layout:
+    timed = [key for period in ("month", "year") for key in keys if name_key(key) == period]
+    period = next((key for key in timed if any(_step(row[key]) is not None for row in rows)), None)
+    # A month such as 2021-03 already tells its year.
+    others = [key for key in keys if key != period and not (period and key in timed and "-" in str(rows[0][period]))]
+    sizes: Counter[str] = Counter()
+    bundles = defaultdict(set)
+    for row in rows:
+        sizes[_group(row, others)] += row["reports"]
+        if period and (step := _step(row[period])) is not None:
+            bundles[step].update(row["bundles"].split())
+    groups = sorted((name for name, _ in sizes.most_common(MOST_STRIPS if period else MOST_BARS)), key=natural_key)
+    changes = [(a + b) / 2 for a, b in pairwise(sorted(bundles)) if bundles[a] != bundles[b]]
+    return _Layout(period, others, groups, range(min(bundles, default=0), max(bundles, default=0) + 1), changes)
+
+
+def _group(row: Row, keys: Sequence[str]) -> str:
+    return ", ".join(f"{key} {'(empty)' if row[key] is None else row[key]}" for key in keys)
+
+
+def _step(period: object) -> int | None:
+    """A count of years, or of months. None for a period that is neither a small number nor like 2021-03."""
+    year, _, month = str(period).partition("-")
+    if not (year.isdecimal() and len(year) <= 4 and (month.isdecimal() or not month)):
+        return None
+    return 12 * int(year) + int(month) - 1 if month else int(year)
+
+
+def _caption(rows: list[Row], layout: _Layout) -> str:
+    corrected, groups = {bool(row["labels"]) for row in rows}, len(set(map(layout.group_of, rows)))
+    source = "These are the model's estimates, not corrected by labels."
+    if True in corrected:
+        source = "These rates are corrected by labels."
+    if corrected == {True, False}:
+        source = "Filled points are corrected by labels, and hollow ones are the model's estimates alone."
+    parts = [source, "Each point has a 90% interval."]
+    if layout.changes:
+        parts.append("A dashed line marks a change of bundle.")
+    if groups > len(layout.groups):
+        parts.append(f"The {len(layout.groups)} largest of {groups} groups are shown.")
+    if layout.period and any(_step(row[layout.period]) is None for row in rows):
+        parts.append(f"Reports without a {layout.period} are left out.")
+    return " ".join(parts)
+
+
+def _describe(name: str, rows: list[Row]) -> str:
+    rates = [row["rate"] for row in rows]
+    return f"{name}: {len(rates)} rates, from {min(rates):.1%} to {max(rates):.1%}"
+
+
+def _figure(panels: dict[str, list[Row]], layout: _Layout, heading: str = "") -> Figure:
+    across = max(min(len(panels), PANELS_ACROSS), 1)
+    heading = textwrap.fill(heading, 52 * across)
+    top_in, panel_in = (
+        0.17 * (heading.count("\n") + 2) * bool(heading),
+        layout.height_in + AXIS_IN + (TITLE_IN if heading else 0.05),
+    )
+    width, height = WIDTH_IN * across, top_in + panel_in * max(math.ceil(len(panels) / across), 1)
+    figure, margin_in = Figure((width, height)), 0.5 if layout.period else 1.25
+    figure.text(0.1 / width, 1 - 0.1 / height, heading, va="top")
+    for number, (title, rows) in enumerate(panels.items()):
+        left, bottom = WIDTH_IN * (number % across), height - top_in - panel_in * (number // across + 1) + AXIS_IN
+        size = (WIDTH_IN - margin_in - 0.3) / width, layout.height_in / height
+        axes = figure.add_axes(((left + margin_in) / width, bottom / height, *size))
+        name = textwrap.fill(title, 40 if title.isascii() else 22, max_lines=2, placeholder="…")
+        figure.text((left + 0.1) / width, (bottom + layout.height_in + 0.05) / height, name, weight="bold", va="bottom")
+        (_draw_strips if layout.period else _draw_bars)(axes, rows, layout)
+    return figure
+
+
+def _draw_strips(axes: Axes, rows: list[Row], layout: _Layout) -> None:
+    """All on one scale, from 0."""
+    top, steps = MaxNLocator(4).tick_values(0, max(0.001, *(row["rate_high"] for row in rows)))[-1], layout.steps
+    bases = STRIP_SPACING * np.arange(len(layout.groups))[::-1]
+    for base, group in zip(bases, layout.groups, strict=True):
+        own = {_step(row[layout.period or ""]): row for row in rows if layout.group_of(row) == group}
+        rate, low, high = (
+            base + np.array([own[step][name] if step in own else np.nan for step in steps]) / top
+            for name in ("rate", "rate_low", "rate_high")
+        )
+        axes.axhline(base, color=GREY, linewidth=0.5)
+        axes.vlines(steps, low, high, BLUE, alpha=0.3, linewidth=min(120 / len(steps), 5))
+        axes.plot(steps, rate, color=BLUE, linewidth=1)
+        axes.scatter(
+            steps, rate, 9, [_fill(own.get(step)) for step in steps], edgecolors=BLUE, linewidths=0.7, zorder=3
+        )
+        axes.text(steps[0] - 0.5, base + 1.08, f" {_short(group, 40)}")
+    for change in layout.changes:
+        axes.axvline(change, color=GREY, linestyle="--")
+    shown, monthly = steps[:: math.ceil(len(steps) / 4)], "-" in str(rows[0][layout.period or ""])
+    axes.set_xticks(shown, [f"{step // 12}-{step % 12 + 1:02d}" if monthly else str(step) for step in shown])
+    axes.set_yticks([*bases, *(bases + 1)], ["0"] * len(bases) + [f"{100 * top:g}%"] * len(bases))
+    axes.set(xlim=(steps[0] - 0.5, steps[-1] + 0.5), ylim=(-0.08, bases[0] + 1.4))
+
+
+def _draw_bars(axes: Axes, rows: list[Row], layout: _Layout) -> None:
+    places = [layout.groups.index(layout.group_of(row)) for row in rows]
+    axes.hlines(
+        places, [row["rate_low"] for row in rows], [row["rate_high"] for row in rows], BLUE, alpha=0.3, linewidth=5
+    )
+    axes.scatter([row["rate"] for row in rows], places, 14, list(map(_fill, rows)), edgecolors=BLUE, zorder=3)
+    axes.set_yticks(range(len(layout.groups)), [_short(group, 17) or "all reports" for group in layout.groups])
+    axes.set(ylim=(len(layout.groups) - 0.5, -0.5), xlim=(0, None))
+    axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=PercentFormatter(1))
+
+
+def _fill(row: Row | None) -> str:
+    return BLUE if row and row["labels"] else "white"
+
+
+def _short(name: str, most: int) -> str:
+    """Its end is what tells it from the others."""
+    return name if len(name) <= most else f"…{name[1 - most :]}"
 
 
 def _save_png(figure: Figure, path: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph .* missing")
         try:
-            figure.savefig(path, format="png", dpi=120)
+            figure.savefig(path, format="png", dpi=min(120, MOST_PIXELS / figure.get_figheight()))
         except UserWarning:
             raise UserError("The font of PNG plots lacks letters in your names. Give --plot a .svg or .html.") from None

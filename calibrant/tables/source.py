@@ -1,8 +1,10 @@
 """A table in a file, opened by its extension."""
 
+import hashlib
 from collections.abc import Sequence
 
 from calibrant_models.errors import UserError
+from calibrant_models.files import sha256_of
 from calibrant_models.reports.source import Rows, TableSource
 
 DELIMITED = (".csv", ".tsv", ".txt")
@@ -26,3 +28,11 @@ class FileSource(TableSource):
         if path.suffix.lower() in WORKBOOKS:
             return workbook.Workbook(self, expected)
         raise UserError(f"{path}: cannot read {path.suffix!r} files. Save it as .csv, .tsv, .jsonl, .parquet or .xlsx.")
+
+    def digest(self) -> str:
+        """Of a folder, that of its Parquet files' own, in order."""
+        from calibrant.tables.parquet import parquet_files
+
+        if not self.path.is_dir():
+            return sha256_of(self.path)
+        return hashlib.sha256("".join(map(sha256_of, parquet_files(self.path))).encode()).hexdigest()

@@ -22,6 +22,7 @@ from calibrant_models.encoders.text.familiarity import Vocabulary, has_other_scr
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
 from calibrant_models.files import atomic_folder
+from calibrant_models.lineage import Lineage
 from calibrant_models.policy import Policy
 from calibrant_models.reports.kept import KeptType
 from calibrant_models.schema import DEFAULT_ENCODER, Schema
@@ -91,6 +92,7 @@ class Bundle:
     held_out: HeldOut
     figures: dict[str, Any]  # how it was made, and how it did
     training: TrainingTexts = field(default_factory=TrainingTexts)
+    lineage: Lineage | None = None  # bundles of format 1 have none
     stored_manifest: bytes | None = None  # as read, so that the id never depends on how this release writes
 
     @cached_property
@@ -99,7 +101,8 @@ class Bundle:
 
     @cached_property
     def id(self) -> str:
-        return _sha256(self.manifest)[:16]
+        content = orjson.loads(self.manifest)
+        return _sha256(_as_json(content) if content.pop("lineage", None) else self.manifest)[:16]
 
     @property
     def model_id(self) -> str:
@@ -179,7 +182,7 @@ class Bundle:
             "files": hashes,
             "figures": self.figures,
         }
-        return orjson.dumps(manifest, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY)
+        return _as_json(manifest | ({"lineage": self.lineage.model_dump()} if self.lineage else {}))
 
 
 def check_replaceable(path: Path) -> None:
@@ -229,12 +232,17 @@ def load_bundle(path: Path) -> Bundle:
             HeldOut.model_validate_json(verified("reference.json")),
             manifest["figures"],
             training,
+            Lineage.model_validate(manifest["lineage"]) if "lineage" in manifest else None,
             stored,
         )
     except UserError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"The bundle {path} is damaged or incomplete ({error!r}). Copy or train it again.") from None
+
+
+def _as_json(manifest: dict[str, Any]) -> bytes:
+    return orjson.dumps(manifest, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _sha256(content: bytes) -> str:

@@ -1,5 +1,6 @@
 """How files are written: whole or not at all, by one process, and never over an input."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -21,6 +22,11 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_url(path: Path) -> bool:

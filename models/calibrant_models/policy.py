@@ -12,7 +12,7 @@ from pydantic import Field, RootModel, model_validator
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_kernels.decisions import draw, least_cost
 from calibrant_models.errors import UserError
-from calibrant_models.outcomes import both_sides
+from calibrant_models.outcomes import BINARY_CLASSES, both_sides
 from calibrant_models.schema import Schema
 from calibrant_models.settings import Section, read_settings
 
@@ -24,7 +24,7 @@ class Rule(Section):
     false_positive_cost: Cost | None = None
     false_negative_cost: Cost | None = None
     review_cost: Cost | None = None
-    min_probability: Share | None = None
+    min_probability: Share | dict[str, Share] | None = None  # a binary variable's may differ for yes and no
     costs: dict[str, tuple[Cost, ...]] | None = Field(None, min_length=2)
     explore: Share | None = None
 
@@ -53,8 +53,14 @@ class Rule(Section):
 
     def decide(self, p: Floats) -> Ints:
         """Each row's place in `actions`."""
-        if self.min_probability is not None:
-            return np.asarray(both_sides(p).max(axis=1) < self.min_probability, np.int64)
+        if (least := self.min_probability) is not None:
+            answers = both_sides(p).argmax(axis=1)
+            needed = (
+                np.array([least.get(side, np.inf) for side in BINARY_CLASSES])[answers]
+                if isinstance(least, dict)
+                else least
+            )
+            return np.asarray(both_sides(p).max(axis=1) < needed, np.int64)
         return least_cost(both_sides(p), np.array(list(self.cost_table.values())))
 
     def shares(self, p: Floats, weights: Floats | None = None) -> Floats:
@@ -86,6 +92,10 @@ def read_policy(path: Path, schema: Schema) -> Policy:
             )
         if rule.false_positive_cost is not None and not variable.binary:
             raise UserError(f"{path}: [{name}] is not binary. Give it min_probability or a costs table.")
+        if isinstance(least := rule.min_probability, dict) and not (
+            variable.binary and least.keys() <= {*BINARY_CLASSES}
+        ):
+            raise UserError(f"{path}: {name}.min_probability is one number or, if binary, a table with yes and no.")
         if rule.explore is not None and variable.binary:
             raise UserError(f"{path}: [{name}] is binary, so feedback on any answer is its label. Remove explore.")
         for action, costs in rule.cost_table.items():

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import numpy as np
+import orjson
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
 from calibrant_kernels.arrays import Floats, Ints
@@ -24,3 +25,7 @@ def check_format(what: object, found: object, supported: int) -> None:
             f"{what} has format version {found}, and this Calibrant reads up to version {supported}. "
             "Use the release that wrote it, or a later one."
         )
+
+
+def readable_json(figures: object) -> bytes:
+    return orjson.dumps(figures, lambda array: array.tolist(), orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)

@@ -88,7 +88,11 @@ def test_avro_json_schema_and_protobuf_give_a_files_scores_through_an_outage(rig
             dict,
         ),
         (
-            JSONSerializer('{"title": "Report", "type": "object"}', client, conf=plain),
+            JSONSerializer(
+                json.dumps({"$schema": "http://json-schema.org/draft-07/schema#", "title": "Report", "type": "object"}),
+                client,
+                conf=plain,
+            ),
             lambda row: row | {"time": str(row["time"])},
         ),
         (ProtobufSerializer(message, client, conf=plain), lambda row: message(**row)),

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from calibrant.analysis.review.sheet import REASON
+from calibrant.analysis.review.sheet import REASON, SUGGESTED
 from calibrant_models.reports.cells import TRUTH, BadCell, label_key
 from calibrant_models.reports.kept import parse_version
 from calibrant_models.reports.labelled import REVIEW_WEIGHT
@@ -31,7 +31,11 @@ def guess_columns(table: Table, cells: Cells) -> tuple[dict[str, Any], list[str]
     text = [table.require(name, "Check --text-column.") for name in source.text_columns] or _text_columns(cells)
     if len(text) > 1 and not source.text_columns:
         notes.append(f"The narrative is drafted as {', '.join(text)}, joined. Take out any that is no part of it.")
-    others = [name for name in cells if name not in (*text, REASON, REVIEW_ROW, REVIEW_WEIGHT)]
+    others = [
+        name
+        for name in cells
+        if name not in (*text, REASON, REVIEW_ROW, REVIEW_WEIGHT) and not name.endswith(SUGGESTED)
+    ]
     versions = [
         name for name in others if VERSION_NAME.search(name_key(name)) and _all_read(cells[name], parse_version)
     ]

@@ -25,7 +25,9 @@ HEADING = "# A draft: describe what you want predicted. Remove the rest, or move
 TEXTS_TO_TRY = 5000
 LEAST_REPEATS, REPEATED_SHARE, PLACEHOLDER_SHARE = 5, 0.005, 0.05
 MOST_PLACEHOLDERS = 10
-MOST_CLASSES = 40
+MOST_CLASSES = 100  # of a column that nobody has named
+MOST_NAMED_CLASSES = 1000
+MANY_VARIABLES = 8
 MOST_STRAYS = 0.02  # as a share of a column's yeses and noes; more are taken for a class
 NUMERIC = re.compile(r"[-+\d.,']+(e[-+]?\d+)?")
 LIST_MARK, LOOSE_MARK = re.compile(r"[;|；\n]"), re.compile(r"[,/+&、，]")
@@ -39,11 +41,16 @@ def template(name: str) -> str:
     return known[name].read_text("utf-8")
 
 
-def draft_schema(source: TableSource, template_name: str | None = None) -> tuple[str, list[str]]:
+def draft_schema(
+    source: TableSource, template_name: str | None = None, labels: Sequence[str] = ()
+) -> tuple[str, list[str]]:
     """TOML, and notes. With a template, the table gives the columns and the encoder, and the template the variables."""
     table = Table(source, [*source.id_columns, *source.text_columns])
     chunk = table.whole([name for name in table.names if name])
     cells = {name: [_shown(cell) for cell in column] for name, column in chunk.cells.items()}
+    named = {own: cells.pop(own) for own in dict.fromkeys(table.require(name, "Check --label.") for name in labels)}
+    if not cells:
+        raise UserError(f"{source.path} has no column left for the narrative. Check --label.")
     columns, rest, notes = guess_columns(table, cells)
     reports = ReportTable(source, Columns(text=columns["text"]), {})
     if reports.text_width:
@@ -52,6 +59,8 @@ def draft_schema(source: TableSource, template_name: str | None = None) -> tuple
     blocks = [tomli_w.dumps({"columns": columns}), _text_section(texts, notes)]
     if template_name:
         blocks.append(tomli_w.dumps({"variables": tomllib.loads(template(template_name))["variables"]}))
+    elif named:
+        blocks += [_named_variable(source, name, column) for name, column in named.items()]
     else:
         variables = _variables(source, {name: cells[name] for name in rest}, notes)
         blocks += variables.values()
@@ -102,18 +111,40 @@ def _variables(source: TableSource, cells: Cells, notes: list[str]) -> dict[str,
     blocks = {}
     for name, column in cells.items():
         if joined := joined_labels(column):
-            notes.append(
-                f"{name!r} has several labels in one cell, such as {joined!r:.80}, so it is not drafted: "
-                "a report has just one class. Give each label a yes/no column of its own."
-            )
+            notes.append(_several_labels(name, joined))
         elif block := draft_variable(name, column):
             blocks[name] = block
+    others = (name for name, column in cells.items() if name not in blocks and not joined_labels(column))
+    if left := [name for name in others if draft_variable(name, cells[name], named=True)]:
+        notes.append(
+            f"These hold numbers or many classes. To predict one, name it with --label: {', '.join(left[:20])}."
+        )
+    if len(blocks) > MANY_VARIABLES:
+        notes.append(f"{len(blocks)} columns look like labels. To draft only those you want, name each with --label.")
     if not blocks:
         raise UserError(
             f"{source.path} has no column that looks like labels: yes/no, or up to {MOST_CLASSES} named "
             f"classes. Add one, or start from a ready schema with --template road-crash. {' '.join(notes)}".strip()
         )
     return blocks
+
+
+def _named_variable(source: TableSource, name: str, column: Sequence[str]) -> str:
+    if joined := joined_labels(column):
+        raise UserError(f"{source.path}: {_several_labels(name, joined)}")
+    if not (block := draft_variable(name, column, named=True)):
+        raise UserError(
+            f"{source.path}: {name!r} has {len(set(filter(None, column))):,} different values. A variable needs from 2 "
+            f"to {MOST_NAMED_CLASSES:,} classes, and on average two rows of each."
+        )
+    return block
+
+
+def _several_labels(name: str, cell: str) -> str:
+    return (
+        f"{name!r} has several labels in one cell, such as {cell!r:.80}, so it is not drafted: "
+        "a report has just one class. Give each label a yes/no column of its own."
+    )
 
 
 def joined_labels(column: Sequence[str]) -> str | None:
@@ -135,8 +166,8 @@ def joined_labels(column: Sequence[str]) -> str | None:
     return None
 
 
-def draft_variable(name: str, column: Sequence[str]) -> str | None:
-    """Numbers other than 0 and 1 are left out: they are as likely to be years or sites as classes."""
+def draft_variable(name: str, column: Sequence[str], *, named: bool = False) -> str | None:
+    """Unless the user named it, numbers other than 0 and 1 are left out: they may as well be years or sites."""
     values = [value for value in column if value and label_key(value) != UNKNOWN_NAME]
     counts = Counter(map(label_key, values))
     spelling = {label_key(value): value for value, _ in reversed(Counter(values).most_common())}
@@ -149,9 +180,12 @@ def draft_variable(name: str, column: Sequence[str]) -> str | None:
         summary = f"{share:.1%} yes"
         if strays:
             summary += f"\n# Neither yes nor no; correct them, or give their meaning in `codes`: {strays!r:.200}"
-    elif 2 <= len(counts) <= min(MOST_CLASSES, len(values) / 2) and not all(map(NUMERIC.fullmatch, counts)):
+    elif 2 <= len(counts) <= min(MOST_NAMED_CLASSES if named else MOST_CLASSES, len(values) / 2) and (
+        named or not all(map(NUMERIC.fullmatch, counts))
+    ):
         fields = {"kind": "choice", "classes": [spelling[key] for key, _ in counts.most_common()]}
-        summary = "classes hold " + ", ".join(f"{n / len(values):.1%}" for _, n in counts.most_common())
+        summary = "classes hold " + ", ".join(f"{n / len(values):.1%}" for _, n in counts.most_common(20))
+        summary += ", …" if len(counts) > 20 else ""
     else:
         return None
     return tomli_w.dumps({"variables": {name: fields | {"description": ""}}}) + f"# {len(values):,} labels; {summary}\n"

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from calibrant.analysis.review.choice import choose, criteria_from_descriptions, criteria_from_scores
 from calibrant.analysis.review.pool import Pretrained, encode_rows, read_pool
+from calibrant_kernels.arrays import Floats
 from calibrant_models.bundle import Bundle
 from calibrant_models.errors import UserError
 from calibrant_models.progress import Progress, silent
@@ -21,7 +22,7 @@ from calibrant_models.schema import Schema
 from calibrant_models.scoring.network import Network
 from calibrant_models.teachers.answers import read_answers
 
-REASON, AUDIT = "review_reason", "random audit"
+REASON, AUDIT, SUGGESTED = "review_reason", "random audit", "_suggested"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Request:
     labelled: Sequence[TableSource] = ()  # their reports are not offered again
     seed: int = 0
     answers: TableSource | None = None  # a teacher's
+    suggest: bool = False
 
 
 def review_sheet(
@@ -38,6 +40,8 @@ def review_sheet(
 ) -> pa.Table:
     """With no bundle yet, reports are chosen by a teacher's answers, or by each variable's description and keywords."""
     schema = start.schema if isinstance(start, Bundle) else start
+    if request.suggest and not (request.answers or isinstance(start, Bundle)):
+        raise UserError("--suggest needs a model's scores. Give a bundle in place of the schema, or --answers.")
     encoder = Network(start, backend) if isinstance(start, Bundle) else Pretrained(schema, backend)
     reader, table = encoder.reader, ReportTable(source, schema.columns, version_of(schema.columns))
     seen = {
@@ -74,8 +78,20 @@ def review_sheet(
         audit = shuffled[: np.searchsorted(np.cumsum(~taken), budget - len(chosen)) + 1]
     reasons = chosen | dict.fromkeys(audit.tolist(), AUDIT)
     sheet = _sheet(schema, table, reasons, len(shuffled) / max(len(audit), 1))
+    for name, variable in schema.variables.items():
+        if request.suggest and variable.classes and p is not None:  # a suggestion sways, so the audit gets none
+            scores = [None if reasons[row] == AUDIT else p[row, schema.spans[name]] for row in sorted(reasons)]
+            at, shown = sheet.column_names.index(schema.label_column(name)), _suggestions(variable.classes, scores)
+            sheet = sheet.add_column(at + 1, name + SUGGESTED, pa.array(shown, pa.string()))
     order = np.random.default_rng(request.seed).permutation(len(sheet))
     return sheet.take(order)  # so that a sheet that is only half done is still a fair half
+
+
+def _suggestions(classes: Sequence[str], rows: Sequence[Floats | None]) -> list[str | None]:
+    return [
+        None if p is None or np.isnan(p[0]) else "; ".join(classes[k] for k in np.argsort(-p, kind="stable")[:3])
+        for p in rows
+    ]
 
 
 def _sheet(schema: Schema, source: ReportTable, reasons: dict[int, str], audit_weight: float) -> pa.Table:

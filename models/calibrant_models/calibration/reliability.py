@@ -24,9 +24,28 @@ class Reliability:
     observed: Floats
     low: Floats
     high: Floats
+    mass: Floats  # of the weights
+    effective: Floats  # rows, given the weights
     ece: float
     mce: float
     noise_floor: float  # the ECE that perfectly calibrated forecasts like these would show
+
+    def pooled(self, least: int = 20) -> "Reliability":
+        """To look at: a bin of a few rows shows only luck, so each is joined to the next until it has enough."""
+        starts, held = [0], 0.0
+        for at, count in enumerate(self.count):
+            if held >= least and self.count[at:].sum() >= least:
+                starts, held = [*starts, at], 0.0
+            held += count
+        counts, mass = np.add.reduceat(self.count, starts), np.add.reduceat(self.mass, starts)
+        forecast, observed = (
+            np.add.reduceat(self.mass * each, starts) / mass for each in (self.forecast, self.observed)
+        )
+        effective = mass**2 / np.add.reduceat(self.mass**2 / self.effective, starts)
+        gap = float(abs(forecast - observed).max())
+        return Reliability(
+            counts, forecast, observed, *wilson(observed, effective), mass, effective, self.ece, gap, self.noise_floor
+        )
 
 
 def reliability(p: Floats, hit: Floats, w: Floats, bins: int = 15, strategy: Strategy = "uniform") -> Reliability:
@@ -45,6 +64,8 @@ def reliability(p: Floats, hit: Floats, w: Floats, bins: int = 15, strategy: Str
         expected / mass,
         seen / mass,
         *wilson(seen / mass, mass**2 / mass_squared),
+        mass=mass,
+        effective=mass**2 / mass_squared,
         ece=float(abs(expected - seen).sum() / mass.sum()),
         mce=float((abs(expected - seen) / mass).max()),
         noise_floor=float(noise.sum() / mass.sum()),

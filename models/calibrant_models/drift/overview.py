@@ -111,14 +111,14 @@ def _measure(store: Store, bundle: str, variable: str, settings: MonitorSettings
 
 
 def _state(store: Store, bundle: str, name: str, measured: Measured | None, settings: MonitorSettings) -> VariableState:
-    verdict, awaited = measured.figures.verdict if measured else "too few labels to tell", 0
+    standing, awaited = measured.figures.standing if measured else "too few labels to tell", 0
     health: Health
     if not (alerts := store.open_alerts("calibration", name)):
         health = (
             "healthy"
-            if verdict == "near its floor"
+            if standing == "near its floor"
             else "suspect"
-            if verdict == "above its floor"
+            if standing == "above its floor"
             else "too few labels"
         )
     elif any(alert.bundle == bundle for alert in alerts):
@@ -128,7 +128,7 @@ def _state(store: Store, bundle: str, name: str, measured: Measured | None, sett
         awaited = settings.window - len(fresh.pairs)
         awaited += -(store.track(bundle, name).labels + awaited) % settings.check_every
         awaited, figures = awaited or settings.check_every, window_figures(fresh)
-        health = "drifting" if figures and figures.verdict == "above its floor" else "fix in place"
+        health = "drifting" if figures and figures.standing == "above its floor" else "fix in place"
     return VariableState(name, health, awaited, measured, store.history(name))
 
 

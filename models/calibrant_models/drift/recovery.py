@@ -9,6 +9,7 @@ from calibrant_models.bundle import Bundle
 from calibrant_models.drift.store import LAST_SEQ, Store
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import Sample
+from calibrant_models.lineage import TableRecord
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.feedback import feedback_codes
@@ -25,7 +26,8 @@ def recalibrate_from_state(bundle: Bundle, path: Path, since: str | None, progre
     Labels from before a variable's change would pull its map back, and make its held-out figures look well.
     """
     sample, names, notes = _sample(path, bundle, since)
-    return recalibrate(bundle, sample, np.unique(sample.ids, return_inverse=True)[1], notes, progress, names)
+    state = TableRecord(name=path.name, use="recalibration", rows=len(set(sample.ids)), sha256=None)
+    return recalibrate(bundle, sample, np.unique(sample.ids, return_inverse=True)[1], [state], notes, progress, names)
 
 
 def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, list[str], list[str]]:

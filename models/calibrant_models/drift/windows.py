@@ -12,7 +12,8 @@ from calibrant_models.calibration.reliability import Reliability, reliability, t
 from calibrant_models.card import Card
 from calibrant_models.drift.detectors import Forecasts
 from calibrant_models.drift.store import LAST_SEQ, Pair, Store
-from calibrant_models.evaluation.figures import Verdict, macro_auc, verdict
+from calibrant_models.evaluation.figures import macro_auc
+from calibrant_models.evaluation.verdicts import Standing, standing
 from calibrant_models.reports.feedback import feedback_codes
 
 
@@ -67,10 +68,10 @@ class WindowFigures:
     mean_forecast: float
     observed_rate: float
     reliability: Reliability
-    verdict: Verdict
+    standing: Standing
 
     def numbers(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("reliability", "verdict")}
+        return {name: value for name, value in vars(self).items() if name not in ("reliability", "standing")}
 
 
 def window(store: Store, bundle: str, variable: str, size: int, after: int = -1, until: int = LAST_SEQ) -> Window:
@@ -92,5 +93,5 @@ def window_figures(labels: Window) -> WindowFigures | None:
         mean_forecast=float(np.average(labels.forecast, weights=w)),
         observed_rate=float(np.average(labels.hit, weights=w)),
         reliability=binned,
-        verdict=verdict(binned, y if known.all() else labels.hit.astype(np.int64), w),
+        standing=standing(binned, y if known.all() else labels.hit.astype(np.int64), w),
     )

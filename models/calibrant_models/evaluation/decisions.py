@@ -20,6 +20,15 @@ class Goals:
 
 
 @dataclass(frozen=True)
+class CutOff:
+    """The probabilities of a binary variable at which a rule takes an action."""
+
+    action: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
 class Costs:
     """Costs are means for one report, and None for a rule without any."""
 
@@ -28,6 +37,8 @@ class Costs:
     expected_cost: float | None
     cost_if_always: dict[str, float]  # "flag" is flag all, and "pass" is flag none
     accepted_accuracy: float | None
+    cut_offs: list[CutOff]
+    min_probability: float | dict[str, float] | None
 
 
 @dataclass(frozen=True)
@@ -52,15 +63,33 @@ class Cuts:
 def costs(rule: Rule, p: Floats, y: Ints, w: Floats) -> Costs:
     actions, share, full = rule.decide(p), w / w.sum(), both_sides(p)
     shares = dict(zip(rule.actions, rule.shares(p, w).tolist(), strict=True))
+    stretches = cut_offs(rule) if p.shape[1] == 1 else []
     if not rule.cost_table:
         accepted = share * (actions == rule.actions.index("accept"))
         accuracy = float(np.average(full.argmax(axis=1) == y, weights=accepted)) if accepted.any() else None
-        return Costs(shares, None, None, {}, accuracy)
+        return Costs(shares, None, None, {}, accuracy, stretches, rule.min_probability)
     table = np.array(list(rule.cost_table.values()))
     always = dict(zip(rule.actions, (table[:, y] @ share).tolist(), strict=True))
     return Costs(
-        shares, float(share @ table[actions, y]), float(share @ (table[actions] * full).sum(axis=1)), always, None
+        shares,
+        float(share @ table[actions, y]),
+        float(share @ (table[actions] * full).sum(axis=1)),
+        always,
+        None,
+        stretches,
+        None,
     )
+
+
+def cut_offs(rule: Rule) -> list[CutOff]:
+    """As the rule itself decides, to five decimals."""
+    edges = np.arange(100_001) / 100_000
+    actions = rule.decide((edges[:-1, None] + edges[1:, None]) / 2)
+    starts = np.flatnonzero(np.diff(actions, prepend=-1))
+    ends = np.r_[starts[1:], len(actions)]
+    return [
+        CutOff(rule.actions[actions[a]], float(edges[a]), float(edges[b])) for a, b in zip(starts, ends, strict=True)
+    ]
 
 
 def cuts(rule: Rule | None, p: Floats, y: Ints, w: Floats, goals: Goals) -> Cuts:

@@ -1,23 +1,26 @@
 """A bundle's figures on labelled reports: for each variable, never pooled."""
 
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
-import orjson
+import pyarrow.compute as pc
 
-from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.arrays import Ints
 from calibrant_kernels.cord import cord
 from calibrant_models.bundle import Bundle
 from calibrant_models.calibration import metrics
 from calibrant_models.calibration.maps import CORD_MARGIN, uncalibrated
-from calibrant_models.calibration.reliability import reliability, top_label
+from calibrant_models.evaluation.auto_coding import Acceptance, as_rule, auto_coding
+from calibrant_models.evaluation.breakdown import ClassFigures, Confusion, GroupFigures, by_class, by_group, confusions
 from calibrant_models.evaluation.decisions import Costs, Cuts, Goals, costs, cuts
 from calibrant_models.evaluation.diagnostics import cord_note, doubtful_labels
-from calibrant_models.evaluation.figures import Figures, Verdict, mean, measure, verdict
+from calibrant_models.evaluation.figures import Figures, mean, measure
 from calibrant_models.evaluation.samples import Sample, unseen_sample
 from calibrant_models.evaluation.teacher import TeacherFigures
-from calibrant_models.policy import Rule
+from calibrant_models.evaluation.verdicts import Judgement, judge
+from calibrant_models.policy import Policy, Rule
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.cells import parse_text
 from calibrant_models.reports.labelled import Labelled, read_labelled
@@ -26,7 +29,9 @@ from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import name_key
 from calibrant_models.scoring.model import Model
+from calibrant_models.stored import readable_json
 
+PERIODS = {"year": "%Y", "month": "%Y-%m"}
 RANDOM_SAMPLING = "There are no sampling weights, so the rows are assumed to be a random sample."
 
 
@@ -40,25 +45,17 @@ class EvaluationOptions:
 
 
 @dataclass(frozen=True)
-class GroupFigures:
-    n: int
-    mean_forecast: float
-    observed_rate: float
-    ece: float
-    ece_noise_floor: float
-
-
-@dataclass(frozen=True)
-class VariableFigures(Figures):
+class VariableFigures(Judgement, Figures):
     kind: str
     description: str
-    verdict: Verdict
     method: str
     comparison: dict[str, float]
     cord: bool
     tpcr: float | None
     uncalibrated: Figures
-    classes: dict[str, GroupFigures]  # each against the rest
+    classes: dict[str, ClassFigures]
+    confusions: list[Confusion]
+    auto_coding: dict[str, Acceptance]
     groups: dict[str, GroupFigures]
     cuts: Cuts | None
     costs: Costs | None
@@ -68,6 +65,8 @@ class VariableFigures(Figures):
 @dataclass(frozen=True)
 class Evaluation:
     bundle: str
+    table: str
+    date: str
     rows: int
     macro_auc: float | None  # these four are means over the binary variables
     macro_average_precision: float | None
@@ -80,11 +79,27 @@ class Evaluation:
     teacher: TeacherFigures | None = None
 
     def json(self) -> bytes:
-        return orjson.dumps(self, lambda array: array.tolist(), orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+        return readable_json(self)
+
+    def auto_coding_policy(self) -> Policy:
+        """For each variable that has a threshold which reaches the goal."""
+        return Policy({name: rule for name, each in self.variables.items() if (rule := as_rule(each.auto_coding))})
 
     def headline(self) -> dict[str, Any]:
         """The few figures that a manifest keeps. It names no report."""
-        kept = ("n", "method", "cord", "auc", "accuracy", "ece", "ece_noise_floor", "brier", "log_loss", "tpcr")
+        kept = (
+            "n",
+            "verdict",
+            "method",
+            "cord",
+            "auc",
+            "accuracy",
+            "ece",
+            "ece_noise_floor",
+            "brier",
+            "log_loss",
+            "tpcr",
+        )
         variables = {name: {key: getattr(each, key) for key in kept} for name, each in self.variables.items()}
         return {"rows": self.rows, "macro_auc": self.macro_auc, "mean_ece": self.mean_ece, "variables": variables}
 
@@ -94,13 +109,21 @@ def evaluate_table(
 ) -> Evaluation:
     bundle = model.bundle
     grouping = {name: kind for name, kind in bundle.kept.items() if by and name_key(name) == name_key(by)}
-    table = ReportTable(source, bundle.schema.columns, {**weight_and_version(bundle.kept), **grouping}, need_time=False)
-    column = table.table.require(by, "Give --by one of its columns.") if by else None
+    kept = {**weight_and_version(bundle.kept), **grouping}
+    table, period = ReportTable(source, bundle.schema.columns, kept, need_time=False), None
+    if by and not table.table.find(by) and (period := PERIODS.get(name_key(by))):
+        time = bundle.schema.columns.time or "time"
+        table = ReportTable(source, bundle.schema.columns.model_copy(update={"time": time}), kept)
+        table.table.require(time, f"Grouping by {by} needs it.")
+    column = table.table.require(by, "Give --by month, year or one of its columns.") if by and not period else None
     data = read_labelled(table, bundle.schema, [column] if column else [])
     sample, notes = unseen_sample(model, data, source.path, progress)
     if not data.weighted:
         notes.append(RANDOM_SAMPLING)
-    sample = replace(sample, groups=_groups(table, data, column) if column else None)
+    if period:
+        sample = replace(sample, groups=pc.strftime(data.reports.fields["time"], period).fill_null("").to_pylist())
+    elif column:
+        sample = replace(sample, groups=_groups(table, data, column))
     return evaluate(bundle, sample, EvaluationOptions(model.card.rules, goals, by), notes)
 
 
@@ -122,6 +145,8 @@ def evaluate(bundle: Bundle, sample: Sample, options: EvaluationOptions, notes: 
     binary = [figures for figures in variables.values() if figures.kind == "binary"]
     return Evaluation(
         bundle=bundle.id,
+        table=sample.table,
+        date=f"{datetime.now(UTC):%Y-%m-%d}",
         rows=int((sample.weights > 0).sum()),
         macro_auc=mean([each.auc for each in binary]),
         macro_average_precision=mean([each.average_precision for each in binary]),
@@ -146,14 +171,9 @@ def _variable(
         repaired = cord(z, plain, calibration.eta or 0.0, CORD_MARGIN)
         losses = (metrics.log_loss(each, y, sample_weight=w) for each in map(calibration.limited, (repaired, plain)))
         notes.append(cord_note(calibration, metrics.tpcr(z, plain), *losses))
-    groups = {}
-    if sample.groups is not None:
-        member, (forecast, hit) = np.array(sample.groups)[rows], top_label(p, y)
-        for group in sorted(set(member.tolist()), key=lambda text: text.zfill(20) if text.isdigit() else text):
-            groups[group] = _group(forecast[member == group], hit[member == group], w[member == group])
     return VariableFigures(
-        **vars(figures := measure(p, y, w)),
-        verdict=verdict(figures.reliability, y, w),
+        **vars(measure(p, y, w)),
+        **vars(judge(p, y, w)),
         kind=variable.kind,
         description=variable.description,
         method=calibration.map.method,
@@ -161,15 +181,11 @@ def _variable(
         cord=calibration.eta is not None,
         tpcr=None if variable.binary else metrics.tpcr(z, p),
         uncalibrated=measure(uncalibrated(z), y, w),
-        classes={each: _group(p[:, k], y == k, w) for k, each in enumerate(variable.classes)},
-        groups=groups,
+        classes=by_class(variable.classes, p, y, w),
+        confusions=confusions(variable.classes, p, y),
+        auto_coding=auto_coding(p, y, w, options.goals.precision),
+        groups={} if sample.groups is None else by_group([sample.groups[row] for row in rows], p, y, w),
         cuts=cuts(rule, p, y, w, options.goals) if variable.binary else None,
         costs=costs(rule, p, y, w) if rule and rule.actions else None,
         notes=notes,
     )
-
-
-def _group(forecast: Floats, hit: Floats, w: Floats) -> GroupFigures:
-    binned = reliability(forecast, hit, w)
-    mean_forecast, observed = (float(np.average(values, weights=w)) for values in (forecast, hit))
-    return GroupFigures(len(w), mean_forecast, observed, binned.ece, binned.noise_floor)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from scipy.special import logit
@@ -11,12 +10,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration import metrics
 from calibrant_models.calibration.fitters import fit_logistic
-from calibrant_models.calibration.reliability import Z90, Reliability, effective_rows, reliability, top_label
+from calibrant_models.calibration.reliability import Z90, Reliability, reliability, top_label
 from calibrant_models.outcomes import both_sides
-
-Verdict = Literal["too few labels to tell", "near its floor", "above its floor"]
-LEAST_ROWS, LEAST_OF_AN_OUTCOME = 100, 10
-HIGHEST_FLOOR = 0.05  # above it, "near its floor" would pass an ECE of 0.1
 
 
 @dataclass(frozen=True)
@@ -81,15 +76,6 @@ def _over_classes(score: Callable[..., float], p: Floats, y: Ints, w: Floats) ->
     present = np.unique(y)
     ranked = [] if len(present) < 2 else [1] if p.shape[1] == 1 else present.tolist()
     return mean([score(y == k, both_sides(p)[:, k], sample_weight=w) for k in ranked])
-
-
-def verdict(binned: Reliability, y: Ints, w: Floats) -> Verdict:
-    """On the ECE. A sample that could not have shown a fault does not get the benefit of the doubt."""
-    if effective_rows(w) < LEAST_ROWS or np.sort(np.bincount(y, minlength=2))[-2] < LEAST_OF_AN_OUTCOME:
-        return "too few labels to tell"
-    if binned.ece > 2 * binned.noise_floor:
-        return "above its floor"
-    return "near its floor" if binned.noise_floor <= HIGHEST_FLOOR else "too few labels to tell"
 
 
 def mean(values: list[float | None]) -> float | None:

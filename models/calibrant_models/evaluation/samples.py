@@ -25,6 +25,7 @@ class Sample:
     logits: Floats
     labels: Ints
     weights: Floats
+    table: str = ""  # its name, for people
     groups: Sequence[str] | None = None
     cross_fitted: Floats | None = (
         None  # for rows that calibrated the bundle: probabilities from maps fitted without them
@@ -54,7 +55,7 @@ def unseen_sample(
     weights = data.weights * encoded.ok
     if not weights[(data.labels >= 0).any(axis=1)].any():
         raise UserError(f"{place} has no labelled report that is new to the bundle and gets a score. {' '.join(notes)}")
-    return Sample(data.reports.ids, encoded.logits, data.labels, weights), [*data.notes, *notes]
+    return Sample(data.reports.ids, encoded.logits, data.labels, weights, data.name), [*data.notes, *notes]
 
 
 def fingerprints(texts: Sequence[str]) -> Ints:

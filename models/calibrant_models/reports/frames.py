@@ -1,5 +1,6 @@
 """Tables in memory: Arrow's own, any frame that can become one, plain columns or records, or just a list of texts."""
 
+import hashlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -33,6 +34,14 @@ class FrameSource(TableSource):
         if not hasattr(self.frame, "__arrow_c_stream__"):
             raise UserError(f"A {type(self.frame).__name__} is not a table. Give a data frame or an Arrow table.")
         return _InMemory(self.path, pa.table(self.frame))
+
+    def digest(self) -> str:
+        """Of its cells, but for columns that cannot be read."""
+        table, digest = self.open(()), hashlib.sha256()
+        for at, name in enumerate(table.names):
+            with suppress(UserError):
+                digest.update(repr((name, list(table.rows([at])))).encode())
+        return digest.hexdigest()
 
 
 class ArrowRows(Rows):

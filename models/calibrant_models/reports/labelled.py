@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.errors import UserError
+from calibrant_models.lineage import TableRecord, Use
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.reports.cells import LabelParser, parse_weight
 from calibrant_models.reports.parser import Reports
@@ -33,6 +34,13 @@ class Labelled:
     weighted: bool
     chunks: tuple[Chunk, ...]  # each table's cells as read, for the further columns that were asked for
     notes: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(each.table.source.path.name for each in self.chunks)
+
+    def records(self, use: Use) -> list[TableRecord]:
+        return [TableRecord.of(each.table.source, use, len(each.numbers)) for each in self.chunks]
 
     def parse(self, column: str, parser: Callable[[Any], T]) -> list[T]:
         return [value for each in self.chunks for value in each.parse(each.table.require(column, ""), parser)]

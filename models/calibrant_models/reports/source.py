@@ -41,6 +41,10 @@ class TableSource(ABC):
     def open(self, expected: Sequence[str]) -> Rows:
         """`expected` are column names that help to tell the header from a title above it."""
 
+    @abstractmethod
+    def digest(self) -> str:
+        """The SHA-256 of its content."""
+
 
 def check_time_format(layout: str) -> str:
     """One that `strptime` can use and that has a year; or the name of a count, such as epoch_s."""

@@ -23,6 +23,7 @@ LABELLED_BY = "model_labelled_by"
 @dataclass(frozen=True)
 class TeacherAnswers:
     teacher: str
+    rows: int  # in its table
     texts: list[str]  # normalised and distinct
     fingerprints: Ints  # rising
     p: Floats  # in the layout of the logits; NaN is unknown
@@ -59,7 +60,7 @@ def read_answers(schema: Schema, source: TableSource, normalise: Callable[[str |
     prints, first = np.unique(fingerprints(texts)[latest_first], return_index=True)
     names = dict.fromkeys(filter(None, chunk.parse(by, parse_text) if by else ()))
     rows = latest_first[first]
-    return TeacherAnswers(", ".join(names) or source.path.name, [texts[row] for row in rows], prints, p[rows])
+    return TeacherAnswers(", ".join(names) or source.path.name, len(p), [texts[row] for row in rows], prints, p[rows])
 
 
 def _open(schema: Schema, source: TableSource) -> ReportTable:

@@ -11,6 +11,7 @@ from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.encoders.head import Head
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import fingerprints
+from calibrant_models.lineage import TableRecord
 from calibrant_models.outcomes import label_losses
 from calibrant_models.probes import ROWS_TO_TRY, settle_precision
 from calibrant_models.progress import Progress, silent
@@ -107,7 +108,7 @@ def learn(
         }
         changed = replace(changed, training=bundle.training.model_copy(update=seen))
     changed = settle_precision(changed, model.network.reader.read(narratives[: 2 * ROWS_TO_TRY]).ids)
-    return conclude(bundle, changed, "learned", comparisons, notes)
+    return conclude(bundle, changed, "learned", [TableRecord.of(source, "feedback", len(ids))], comparisons, notes)
 
 
 def update_head(

@@ -11,7 +11,7 @@ import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle, HeldOut, TrainingTexts
-from calibrant_models.encoders.bert.weights import Bert, Words, load_pretrained, load_words
+from calibrant_models.encoders.bert.weights import Bert, Words, load_pretrained, load_words, revision_of
 from calibrant_models.encoders.encoder import Backend, Encoder, embed
 from calibrant_models.encoders.head import Extent
 from calibrant_models.encoders.runtimes.choice import RUNTIME_FAILURES, open_backend, successor
@@ -21,6 +21,7 @@ from calibrant_models.errors import require_extra
 from calibrant_models.evaluation.evaluate import Evaluation, EvaluationOptions, evaluate
 from calibrant_models.evaluation.samples import Sample, fingerprints
 from calibrant_models.evaluation.teacher import TeacherFigures, side_by_side
+from calibrant_models.lineage import Lineage, TableRecord
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.probes import make_probes, settle_precision
 from calibrant_models.progress import Progress, in_steps, silent
@@ -103,10 +104,17 @@ def train(
         "seed": options.seed,
         "weighted": dataset.data.weighted,
         "cross_fitted": len(trained.fitted.calibration_rows) > len(parts.rows(Part.CALIBRATION)),
-        **({"teacher": teacher.id} if teacher else {}),
         "rows": {part.name.lower(): len(parts.rows(part)) for part in Part},
     }
-    bundle = replace(bundle, figures={"training": training, "test": evaluation.headline()})
+    tables = dataset.data.records("labels")
+    if answers and options.answers:
+        tables.append(TableRecord.of(options.answers, "answers", answers.rows))
+    if options.unlabelled and options.mode == "fast":
+        pieces = ReportTable(options.unlabelled, schema.columns, {}, need_time=False)
+        tables.append(TableRecord.of(options.unlabelled, "unlabelled", sum(len(each.texts) for each in pieces)))
+    taught_by = answers.teacher if answers else teacher.id if teacher else None
+    lineage = Lineage(tables=tuple(tables), encoder_revision=revision_of(name), teacher=taught_by)
+    bundle = replace(bundle, figures={"training": training, "test": evaluation.headline()}, lineage=lineage)
     return bundle, replace(evaluation, bundle=bundle.id)
 
 
@@ -179,7 +187,7 @@ def _calibrate(
     random = (data.weights > 0) & (parts.of_row != Part.UNUSED)
     notes = scarcity_notes(schema, labels[rows][random[rows]], data.labels[random])
     weights = data.weights * np.isin(np.arange(len(labels)), test if len(test) else rows)
-    sample = Sample(data.reports.ids, logits, labels, weights)
+    sample = Sample(data.reports.ids, logits, labels, weights, data.name)
     if not len(test):
         each = zip(schema.variables.values(), schema.spans.values(), labels.T, strict=True)
         p = [cross_fit(variable, logits[:, span], codes, weights, parts.groups) for variable, span, codes in each]

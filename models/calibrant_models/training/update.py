@@ -11,6 +11,7 @@ from calibrant_models.calibration.reliability import reliability, top_label
 from calibrant_models.calibration.selection import clearly_worse
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import Sample, fingerprints, unseen_sample
+from calibrant_models.lineage import Lineage, TableRecord
 from calibrant_models.outcomes import UNKNOWN, label_losses
 from calibrant_models.probes import with_bf16
 from calibrant_models.progress import Progress, silent
@@ -51,11 +52,19 @@ def compare(old: Floats, new: Floats, codes: Ints, w: Floats, adopted: bool) -> 
     return Comparison(len(codes), losses[0], losses[1], _ece(old, codes, w), _ece(new, codes, w), adopted)
 
 
-def conclude(old: Bundle, new: Bundle, step: str, comparisons: dict[str, Comparison], notes: list[str]) -> Update:
+def conclude(
+    old: Bundle,
+    new: Bundle,
+    step: str,
+    tables: Sequence[TableRecord],
+    comparisons: dict[str, Comparison],
+    notes: list[str],
+) -> Update:
     """The old test figures describe the old bundle, so the new one carries the comparison in their place."""
     compared = {name: asdict(comparison) for name, comparison in comparisons.items()}
     figures = {"training": old.figures.get("training"), step: {"from": old.id, "variables": compared}}
-    return Update(replace(new, figures=figures, stored_manifest=None), comparisons, notes)
+    lineage = (old.lineage or Lineage()).successor(old.id, tables)
+    return Update(replace(new, figures=figures, lineage=lineage, stored_manifest=None), comparisons, notes)
 
 
 def _ece(p: Floats, codes: Ints, w: Floats) -> float:
@@ -77,7 +86,9 @@ def recalibrate_from_tables(model: Model, sources: Sequence[TableSource], progre
     data = read_together(tables, bundle.schema)
     sample, notes = unseen_sample(model, data, places(sources), progress, to_recalibrate=True)
     texts = [model.network.reader.normalise(text) for text in data.reports.texts]
-    update = recalibrate(bundle, sample, duplicate_groups(sample.ids, texts), notes, progress)
+    update = recalibrate(
+        bundle, sample, duplicate_groups(sample.ids, texts), data.records("recalibration"), notes, progress
+    )
     used = fingerprints(texts)[(sample.weights > 0) & (sample.labels >= 0).any(axis=1) & update.better]
     training = bundle.training.model_copy(update={"recalibrated_on": np.union1d(bundle.training.recalibrated_on, used)})
     return replace(update, bundle=replace(update.bundle, training=training))
@@ -87,6 +98,7 @@ def recalibrate(
     bundle: Bundle,
     sample: Sample,
     groups: Ints,
+    tables: Sequence[TableRecord],
     notes: list[str],
     progress: Progress = silent,
     only: Collection[str] | None = None,
@@ -114,4 +126,4 @@ def recalibrate(
     if scarce:
         notes = [*notes, f"Fewer than {LEAST_LABELS} labels, so unchanged: {', '.join(scarce)}."]
     changed = with_bf16(replace(bundle, calibrations=calibrations), None)  # a steeper map magnifies its rounding
-    return conclude(bundle, changed, "recalibrated", comparisons, notes)
+    return conclude(bundle, changed, "recalibrated", tables, comparisons, notes)

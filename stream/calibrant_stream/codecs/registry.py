@@ -10,9 +10,14 @@ from typing import Any
 
 import orjson
 import pyarrow as pa
-from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, SchemaRegistryError
+from confluent_kafka.schema_registry import (
+    Schema,
+    SchemaRegistryClient,
+    SchemaRegistryError,
+    protobuf,  # noqa: F401  importing it loads the well-known types
+)
 from confluent_kafka.schema_registry.avro import AvroDeserializer
-from confluent_kafka.schema_registry.protobuf import SchemaId  # importing it also loads the well-known types
+from confluent_kafka.schema_registry.serde import SchemaId
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 
 from calibrant_models.errors import UserError

@@ -7,7 +7,8 @@ from sklearn.model_selection import cross_val_score
 from calibrant import Calibrator, metrics
 from calibrant_kernels.maps import DOUBT_TILT, limit_binary, limit_classes
 from calibrant_models.calibration.intervals import group_spread
-from calibrant_models.evaluation.figures import measure, verdict
+from calibrant_models.evaluation.figures import measure
+from calibrant_models.evaluation.verdicts import standing
 from tests.support.certainty import most_errors, near_certain
 
 pytestmark = pytest.mark.filterwarnings("ignore:Too few", "ignore:The temperature")
@@ -89,7 +90,7 @@ def test_the_spread_of_groups_is_recovered(shift_sd):
 )
 def test_a_sample_that_could_show_no_fault_gets_no_good_verdict(rows, forecast, rate, expected):
     p, y, w = np.full((rows, 1), forecast), (np.arange(rows) < rate * rows).astype(int), np.ones(rows)
-    assert verdict(measure(p, y, w).reliability, y, w) == expected
+    assert standing(measure(p, y, w).reliability, y, w) == expected
 
 
 @pytest.mark.parametrize("scoring", ["neg_log_loss", "neg_brier_score", "roc_auc", "accuracy"])

@@ -20,6 +20,7 @@ import safetensors
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.encoders.encoder import Backend, Encoder, Limits, Profile, Shape
 from calibrant_models.errors import UserError, require_extra
+from calibrant_models.files import sha256_of
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
 MOST_PARAMETERS = 500_000_000  # an ONNX graph holds 2 GiB
@@ -123,6 +124,12 @@ def encoder_file(encoder: str, filename: str) -> Path:
             "your access to huggingface.co, or copy its config.json, tokenizer.json and model.safetensors "
             "into a folder and pass that folder as --encoder."
         ) from None
+
+
+def revision_of(encoder: str) -> str:
+    """The hub's cache keeps each file under its commit. A folder has only its weights to go by."""
+    weights = encoder_file(encoder, "model.safetensors")
+    return f"sha256:{sha256_of(weights)}" if Path(encoder).expanduser().is_dir() else weights.parent.name
 
 
 def load_words(encoder: str) -> Words:

@@ -1,20 +1,20 @@
 """Surviving a fork, after which a child has its parent's locks and pools but none of their threads."""
 
 import os
-import weakref
-from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
 
-_repairs: set[weakref.WeakMethod[Callable[[], None]]] = set()
+_repairs: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 
 
-def after_fork(method: Callable[[], None]) -> None:
-    """Have it called in each child, for as long as its object lives."""
-    _repairs.add(weakref.WeakMethod(method, _repairs.discard))
+def after_fork(method: Any) -> None:
+    """Have a bound method called in each child, for as long as its object lives."""
+    _repairs[method.__self__] = method.__func__
 
 
 def _repair() -> None:
-    for method in filter(None, [each() for each in _repairs]):
-        method()
+    for owner, function in list(_repairs.items()):
+        function(owner)
 
 
 os.register_at_fork(after_in_child=_repair)

@@ -1,9 +1,11 @@
 """The CPU backend: OpenVINO, in bf16 where the processor has it."""
 
+import ctypes
 import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import joblib
 import numpy as np
@@ -31,9 +33,21 @@ class OpenVinoBackend:
         self.encoder = encoder
         # A batch stays in the core's own cache, and its width fills whole vector registers.
         self.limits = Limits(384, 64, 16 if has_bf16() else 8)
-        self._cores = cores = threads or joblib.cpu_count()  # respects affinity and container quotas
-        core = openvino.Core()
-        model, profiles = core.read_model(encoder.graph().SerializeToString()), encoder.profiles(self.limits)
+        self._cores = threads or joblib.cpu_count()  # which respects affinity and container quotas
+        self._model: Any = None
+        self._lock = threading.Lock()
+        self._compile()
+        after_fork(self._after_fork)
+
+    def run(self, batches: Sequence[Batch], reduce: Reduce) -> list[Floats]:
+        with self._lock:
+            if self._model is None:
+                self._compile()
+        return list(self._pool.map(lambda at: reduce(at, self._infer(batches[at])), range(len(batches))))
+
+    def _compile(self) -> None:
+        core, profiles = openvino.Core(), self.encoder.profiles(self.limits)
+        model = core.read_model(self.encoder.graph().SerializeToString())
         if (shape := profiles[0].least) == profiles[-1].most:
             model.reshape({name: list(shape) for name in ("ids", "mask")})
         self._model = core.compile_model(
@@ -41,22 +55,20 @@ class OpenVinoBackend:
             "CPU",
             {
                 "INFERENCE_PRECISION_HINT": self.precision.replace("fp", "f"),
-                "NUM_STREAMS": cores,
-                "INFERENCE_NUM_THREADS": cores,
+                "NUM_STREAMS": self._cores,
+                "INFERENCE_NUM_THREADS": self._cores,
                 "ENABLE_HYPER_THREADING": True,
                 "ENABLE_CPU_PINNING": False,
             },
         )
-        self._start_threads()
-        after_fork(self._start_threads)
+        self._local, self._pool = threading.local(), ThreadPoolExecutor(self._cores, "encoder")
         # The bindings set up C++ statics on first use, and two threads that race there deadlock on the GIL.
         self._infer((np.zeros(shape, np.int32), np.ones(shape, np.int32)))
 
-    def _start_threads(self) -> None:
-        self._local, self._pool = threading.local(), ThreadPoolExecutor(self._cores, "encoder")
-
-    def run(self, batches: Sequence[Batch], reduce: Reduce) -> list[Floats]:
-        return list(self._pool.map(lambda at: reduce(at, self._infer(batches[at])), range(len(batches))))
+    def _after_fork(self) -> None:
+        """The parent's model is never freed here: that would wait for its threads, or hand them to the next model."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._model, self._local)))
+        self._model, self._lock = None, threading.Lock()
 
     def _infer(self, batch: Batch) -> Floats:
         if not hasattr(self._local, "request"):

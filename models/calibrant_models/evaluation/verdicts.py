@@ -1,0 +1,66 @@
+"""Whether a variable's probabilities can be trusted. Being true and being useful are judged apart."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from calibrant_kernels.arrays import Floats, Ints
+from calibrant_models.calibration import metrics
+from calibrant_models.calibration.reliability import Reliability, effective_rows, reliability, top_label
+from calibrant_models.outcomes import indicators
+
+Verdict = Literal["reliable", "honest but vague", "miscalibrated", "too few labels to tell"]
+Standing = Literal["too few labels to tell", "near its floor", "above its floor"]
+LEAST_ROWS, LEAST_OF_AN_OUTCOME = 100, 10
+HIGHEST_FLOOR = 0.05  # above it, an ECE of 0.1 would pass
+TOLERATED_GAP, TOLERATED_SHARE = 0.02, 0.2  # beyond the noise floor: in all, and of a rare outcome's rate
+LEAST_SKILL = 0.25
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    skill: float | None  # the share of the Brier score of always giving the usual rates that the model removes
+    commonest_accuracy: float  # of always giving the commonest answer
+
+
+def judge(p: Floats, y: Ints, w: Floats) -> Judgement:
+    hits = indicators(y, p.shape[1]).astype(np.float64)
+    rates = np.average(hits, axis=0, weights=w)
+    usual = float((rates * (1 - rates)).sum())
+    skill = 1 - metrics.brier(p, y, sample_weight=w) / usual if usual > 1e-12 else None
+    return Judgement(_verdict(p, y, w, hits, skill), skill, float(np.bincount(y, w).max() / w.sum()))
+
+
+def standing(binned: Reliability, y: Ints, w: Floats) -> Standing:
+    """Of the ECE alone. A sample that could not have shown a fault does not get the benefit of the doubt."""
+    if _too_few(y, w):
+        return "too few labels to tell"
+    if binned.ece > 2 * binned.noise_floor:
+        return "above its floor"
+    return "near its floor" if binned.noise_floor <= HIGHEST_FLOOR else "too few labels to tell"
+
+
+def is_off(forecast: Floats, hit: Floats, w: Floats) -> bool:
+    """By more than luck explains, and by enough to matter."""
+    binned, rate = reliability(forecast, hit, w), float(np.average(hit, weights=w))
+    tolerated = min(TOLERATED_GAP, TOLERATED_SHARE * min(rate, 1 - rate))
+    # With few bins in use, luck alone often doubles the floor. It seldom adds three standard errors of the total.
+    luck = 3 * np.sqrt((w**2 @ (forecast * (1 - forecast))) / w.sum() ** 2)
+    return binned.ece > max(2 * binned.noise_floor, binned.noise_floor + tolerated, luck)
+
+
+def _too_few(y: Ints, w: Floats) -> bool:
+    return bool(effective_rows(w) < LEAST_ROWS or np.sort(np.bincount(y, minlength=2))[-2] < LEAST_OF_AN_OUTCOME)
+
+
+def _verdict(p: Floats, y: Ints, w: Floats, hits: Floats, skill: float | None) -> Verdict:
+    if _too_few(y, w):
+        return "too few labels to tell"
+    classes = [(p[:, k], hits[:, k]) for k in range(p.shape[1]) if hits[:, k].sum() >= LEAST_OF_AN_OUTCOME]
+    if any(is_off(forecast, hit, w) for forecast, hit in [top_label(p, y), *classes]):
+        return "miscalibrated"
+    if reliability(*top_label(p, y), w).noise_floor > HIGHEST_FLOOR:
+        return "too few labels to tell"
+    return "reliable" if (skill or 0) >= LEAST_SKILL else "honest but vague"
