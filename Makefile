@@ -28,5 +28,5 @@ $(VENV)/.serving: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.developing: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Calibrant, torch and the test tools into $(VENV)"
-	$(INSTALL) ".[train,dev]"
+	$(INSTALL) ".[train,registry,aws,dev]"
 	touch $@ $(VENV)/.serving

@@ -11,6 +11,10 @@ def percent(value: float | None) -> str:
     return "–" if value is None else f"{value:.1%}"
 
 
+def cut_off(value: float) -> str:
+    return f"{value:.2f}" if round(value, 2) == value else f"{value:.4g}"
+
+
 def moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
 

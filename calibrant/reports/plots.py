@@ -12,6 +12,7 @@ from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from calibrant.reports.numbers import cut_off
 from calibrant_models.calibration.reliability import Reliability
 from calibrant_models.evaluation.auto_coding import ANY_CLASS, Acceptance
 from calibrant_models.evaluation.decisions import CutOff, Cuts
@@ -78,7 +79,7 @@ def decision_curve(cuts: Cuts, cut_offs: Sequence[CutOff]) -> Markup:
     axes.plot(cuts.thresholds, cuts.net_benefit, color=BLUE, label="model")
     axes.plot(cuts.thresholds, cuts.net_benefit_flag_all, color=ORANGE, linewidth=1, label="flag all")
     axes.axhline(0, color=GREY, linewidth=1, label="flag none")
-    if marks := ", ".join(f"{each.start:.3g}" for each in cut_offs[1:]):
+    if marks := ", ".join(cut_off(each.start) for each in cut_offs[1:]):
         axes.vlines(
             [each.start for each in cut_offs[1:]], -top, 1.05 * top, "black", ":", label=f"your policy: {marks}"
         )

@@ -3,7 +3,7 @@
 import textwrap
 
 from calibrant.reports import words
-from calibrant.reports.numbers import figure, percent
+from calibrant.reports.numbers import cut_off, figure, percent
 from calibrant.reports.terminal import show_notes, show_table
 from calibrant_models.bundle import Bundle
 from calibrant_models.evaluation.auto_coding import ANY_CLASS
@@ -98,7 +98,7 @@ def show_decisions(evaluation: Evaluation) -> None:
         [
             name,
             ", ".join(f"{action} {share:.0%}" for action, share in v.costs.action_shares.items()),
-            ", ".join(f"{each.start:.3g}" for each in v.costs.cut_offs[1:]),
+            ", ".join(cut_off(each.start) for each in v.costs.cut_offs[1:]),
             *map(
                 figure,
                 (v.costs.realised_cost, v.costs.expected_cost, *map(v.costs.cost_if_always.get, ("flag", "pass"))),

@@ -166,7 +166,7 @@ def _draw_strips(axes: Axes, rows: list[Row], layout: _Layout) -> None:
         axes.scatter(
             steps, rate, 9, [_fill(own.get(step)) for step in steps], edgecolors=BLUE, linewidths=0.7, zorder=3
         )
-        axes.text(steps[0] - 0.5, base + 1.08, f" {_short(group, 40)}")
+        axes.text(steps[0] - 0.5, base + 1.08, f"  {_short(group, 40)}")
     for change in layout.changes:
         axes.axvline(change, color=GREY, linestyle="--")
     shown, monthly = steps[:: math.ceil(len(steps) / 4)], "-" in str(rows[0][layout.period or ""])

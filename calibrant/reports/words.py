@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from calibrant.reports.numbers import cut_off
 from calibrant_models.evaluation.auto_coding import ANY_CLASS, Acceptance
 from calibrant_models.evaluation.breakdown import GroupFigures
 from calibrant_models.evaluation.decisions import Costs
@@ -44,7 +45,7 @@ def answer(evaluation: Evaluation) -> str:
         if counts["too few labels to tell"] == total
         else "With care."
     )
-    sentences = [f"Yes, for {reliable} of {total} variables." if reliable else opening]
+    sentences = [f"Partly: {reliable} of {total} variables are reliable." if reliable else opening]
     for verdict in ("miscalibrated", "honest but vague", "too few labels to tell"):
         if names := [name for name in verdicts if verdicts[name] == verdict]:
             more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
@@ -54,7 +55,13 @@ def answer(evaluation: Evaluation) -> str:
 
 def tone(evaluation: Evaluation) -> str:
     verdicts = {each.verdict for each in evaluation.variables.values()}
-    return "bad" if "miscalibrated" in verdicts else "" if verdicts == {"reliable"} else "warn"
+    return (
+        "bad"
+        if "miscalibrated" in verdicts and "reliable" not in verdicts
+        else ""
+        if verdicts == {"reliable"}
+        else "warn"
+    )
 
 
 def worst_groups(evaluation: Evaluation) -> list[Group]:
@@ -92,7 +99,9 @@ def acceptance(side: str, found: Acceptance) -> str:
 def when(costs: Costs, action: str) -> str:
     """The rule's own cut-offs."""
     if costs.cut_offs:
-        stretches = [f"from {each.start:.3g} to {each.end:.3g}" for each in costs.cut_offs if each.action == action]
+        stretches = [
+            f"from {cut_off(each.start)} to {cut_off(each.end)}" for each in costs.cut_offs if each.action == action
+        ]
         return f"the probability is {' or '.join(stretches)}" if stretches else "never"
     if (least := costs.min_probability) is None:
         return "its expected cost is the least"

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pyarrow as pa
 
@@ -13,9 +15,9 @@ def test_a_table_too_small_to_judge_gets_no_green_verdict(cli, bundle, page, tmp
     for rows, too_few in ((20, True), (1000, False)):
         done = cli("evaluate", bundle, tiny.save(synthetic_reports(rows, 3), tmp_path / "a.csv"), "--html", "r.html")
         page.goto((tmp_path / "r.html").as_uri())
-        assert page.get_by_text("too few labels to tell").count() == 5 * too_few
-        assert (page.locator(".good").count() == 0) == too_few
-        assert ("too few labels to tell" in " ".join(done.err.split())) == too_few
+        assert page.locator("#verdicts").get_by_text("too few labels to tell").count() == 5 * too_few
+        assert (page.locator("#verdicts .good").count() == 0) == too_few
+        assert ("too few labels to tell" in done.out) == too_few
 
 
 def test_twenty_variables_and_21_japanese_classes_read_well_and_stay_text(cli, encoder, page, tmp_path):
@@ -31,14 +33,69 @@ def test_twenty_variables_and_21_japanese_classes_read_well_and_stay_text(cli, e
     bundle = tiny.write_bundle(tmp_path / "bundle", encoder, schema=Schema(variables=variables), table=table)
     assert HOSTILE in cli("evaluate", bundle, "bundle.parquet", "--by", "group", "--html", "report.html").out
     page.goto((tmp_path / "report.html").as_uri())
-    assert page.locator("h2").all_inner_texts() == list(variables) and page.locator("svg").count() == 19 * 3 + 2
+    assert [each.rsplit(": ", 1)[0] for each in page.locator("section h2").all_inner_texts()] == list(variables)
+    assert page.locator("svg[role=img][aria-label]").count() == page.locator("svg").count() == 19 * 3 + 2
     assert all(name in page.inner_text("#v20") for name in CLASSES)
     assert (page.locator("script").count(), page.dialogs, len(page.fetched)) == (0, [], 1)
-    for width in (1100, 480):
+    for width in (1100, 390):
         page.set_viewport_size({"width": width, "height": 900})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
     cli("score", bundle, "bundle.parquet", "--out", "scored.csv")
     cli("aggregate", "scored.csv", "--out", "rates.csv", "--plot", "trend.html")
     page.goto((tmp_path / "trend.html").as_uri())
-    assert f"事故の型 = {HOSTILE}" in page.locator("svg text").all_text_contents() and page.dialogs == []
+    assert f"事故の型: {HOSTILE}" in page.locator("figcaption").all_inner_texts() and page.dialogs == []
+
+
+def test_the_verdict_the_cut_off_and_the_worst_group_show_on_a_phone_and_in_print(cli, bundle, page, tmp_path):
+    table = synthetic_reports(3000, 3)
+    sites = np.array([2, 10, 100])[np.arange(3000) % 3]
+    rolled = np.where(sites == 10, np.arange(3000) % 2 == 0, table["rollover"])
+    table = table.drop_columns(["site", "rollover"]).append_column("site", [sites]).append_column("rollover", [rolled])
+    (tmp_path / "policy.toml").write_text("[rollover]\nfalse_positive_cost = 1\nfalse_negative_cost = 9")
+    cli(
+        "evaluate",
+        bundle,
+        tiny.save(table, tmp_path / "a.csv"),
+        "--by",
+        "site",
+        "--policy",
+        "policy.toml",
+        "--html",
+        "r.html",
+    )
+    page.goto((tmp_path / "r.html").as_uri())
+    assert re.search(
+        r"from a\.csv, on \d{4}-.*Miscalibrated: rollover.*The worst site is 10: there rollover",
+        page.inner_text("body"),
+        re.S,
+    )
+    assert (
+        "from 0.10 to 1.00" in page.inner_text("#v1")
+        and "your policy: 0.10" in page.locator("#v1 svg text").all_text_contents()
+    )
+    for media, width in (("screen", 1100), ("screen", 390), ("print", 718)):
+        page.emulate_media(media=media)
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.locator("#verdicts td.bad").first.is_visible()
+        assert page.locator("#v1 .groups td:first-child:visible").all_inner_texts() == ["2", "10", "100"]
+
+
+def test_a_trend_keeps_its_missing_months_its_text_size_and_says_whose_rates_they_are(cli, bundle, page, tmp_path):
+    table = synthetic_reports(900, 3)
+    cli(
+        "score",
+        bundle,
+        tiny.save(pa.concat_tables([table[:250], table[650:]]), tmp_path / "a.csv"),
+        "--out",
+        "s.parquet",
+    )
+    page.set_viewport_size({"width": 390, "height": 900})
+    for options, words in (((), "the model's estimates"), (("--labels", "a.csv"), "are corrected by labels")):
+        cli("aggregate", "s.parquet", "--by", "site", "month", "--out", "r.csv", "--plot", "t.html", *options)
+        page.goto((tmp_path / "t.html").as_uri())
+        assert words in page.inner_text("p")
+    texts = page.locator("svg").first.locator("text")
+    assert {"2025-09", "2025-10", "2025-11", "site 1", "site 5"} <= {text.strip() for text in texts.all_text_contents()}
+    assert min(each.bounding_box()["height"] for each in texts.all()) >= 11

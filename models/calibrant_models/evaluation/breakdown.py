@@ -8,9 +8,10 @@ import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration.reliability import reliability, top_label
-from calibrant_models.evaluation.verdicts import is_off
+from calibrant_models.evaluation.verdicts import TOLERATED_GAP
 
 CONFUSIONS = 5
+STANDARD_ERRORS = 3
 LEAST_ROWS = 30  # for a group to be called off
 
 
@@ -70,7 +71,7 @@ def by_group(names: Sequence[str], p: Floats, y: Ints, w: Floats) -> dict[str, G
     member, (forecast, hit), found = np.array(names), top_label(p, y), {}
     for name in sorted(set(names), key=natural_key):
         own = forecast[rows := member == name], hit[rows], w[rows]
-        found[name] = (int(rows.sum()), _rates(*own), bool(rows.sum() >= LEAST_ROWS and is_off(*own)))
+        found[name] = (int(rows.sum()), _rates(*own), _is_off(*own))
     worst_first = sorted(found, key=lambda name: (not found[name][2], found[name][1][3] - found[name][1][2]))
     return {name: GroupFigures(n, *rates, worst_first.index(name) + 1, off) for name, (n, rates, off) in found.items()}
 
@@ -80,6 +81,14 @@ def natural_key(name: str) -> list[tuple[float, str]]:
     if re.fullmatch(r"-?\d+(\.\d+)?", name):
         return [(float(name), "")]
     return [(float(digits), "") if digits else (np.inf, rest) for digits, rest in re.findall(r"(\d+)|(\D+)", name)]
+
+
+def _is_off(forecast: Floats, hit: Floats, w: Floats) -> bool:
+    """In its total, or grossly in its ECE. The bar is high, as among hundreds of groups some are unlucky."""
+    binned, share = reliability(forecast, hit, w), w / w.sum()
+    luck = STANDARD_ERRORS * np.sqrt(share**2 @ (forecast * (1 - forecast))) + max(2 * share.max(), TOLERATED_GAP / 2)
+    gross = binned.ece > 3 * binned.noise_floor + luck / 2
+    return bool(len(w) >= LEAST_ROWS and (abs(share @ (hit - forecast)) > luck or gross))
 
 
 def _rates(forecast: Floats, hit: Floats, w: Floats) -> tuple[float, float, float, float]:

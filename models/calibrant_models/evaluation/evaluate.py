@@ -173,7 +173,7 @@ def _variable(
         notes.append(cord_note(calibration, metrics.tpcr(z, plain), *losses))
     return VariableFigures(
         **vars(measure(p, y, w)),
-        **vars(judge(p, y, w)),
+        **vars(judge(variable.classes, p, y, w)),
         kind=variable.kind,
         description=variable.description,
         method=calibration.map.method,

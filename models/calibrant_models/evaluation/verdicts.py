@@ -1,5 +1,6 @@
 """Whether a variable's probabilities can be trusted. Being true and being useful are judged apart."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,16 +22,24 @@ LEAST_SKILL = 0.25
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict
+    classes_off: list[str]  # those that are miscalibrated, which the top class's figures may not show
+    vague: bool
     skill: float | None  # the share of the Brier score of always giving the usual rates that the model removes
     commonest_accuracy: float  # of always giving the commonest answer
 
 
-def judge(p: Floats, y: Ints, w: Floats) -> Judgement:
+def judge(classes: Sequence[str], p: Floats, y: Ints, w: Floats) -> Judgement:
     hits = indicators(y, p.shape[1]).astype(np.float64)
     rates = np.average(hits, axis=0, weights=w)
     usual = float((rates * (1 - rates)).sum())
     skill = 1 - metrics.brier(p, y, sample_weight=w) / usual if usual > 1e-12 else None
-    return Judgement(_verdict(p, y, w, hits, skill), skill, float(np.bincount(y, w).max() / w.sum()))
+    off = [
+        name
+        for k, name in enumerate(classes)
+        if hits[:, k].sum() >= LEAST_OF_AN_OUTCOME and _is_off(p[:, k], hits[:, k], w)
+    ]
+    vague = (skill or 0) < LEAST_SKILL
+    return Judgement(_verdict(p, y, w, bool(off), vague), off, vague, skill, float(np.bincount(y, w).max() / w.sum()))
 
 
 def standing(binned: Reliability, y: Ints, w: Floats) -> Standing:
@@ -42,7 +51,7 @@ def standing(binned: Reliability, y: Ints, w: Floats) -> Standing:
     return "near its floor" if binned.noise_floor <= HIGHEST_FLOOR else "too few labels to tell"
 
 
-def is_off(forecast: Floats, hit: Floats, w: Floats) -> bool:
+def _is_off(forecast: Floats, hit: Floats, w: Floats) -> bool:
     """By more than luck explains, and by enough to matter."""
     binned, rate = reliability(forecast, hit, w), float(np.average(hit, weights=w))
     tolerated = min(TOLERATED_GAP, TOLERATED_SHARE * min(rate, 1 - rate))
@@ -55,12 +64,11 @@ def _too_few(y: Ints, w: Floats) -> bool:
     return bool(effective_rows(w) < LEAST_ROWS or np.sort(np.bincount(y, minlength=2))[-2] < LEAST_OF_AN_OUTCOME)
 
 
-def _verdict(p: Floats, y: Ints, w: Floats, hits: Floats, skill: float | None) -> Verdict:
+def _verdict(p: Floats, y: Ints, w: Floats, class_is_off: bool, vague: bool) -> Verdict:
     if _too_few(y, w):
         return "too few labels to tell"
-    classes = [(p[:, k], hits[:, k]) for k in range(p.shape[1]) if hits[:, k].sum() >= LEAST_OF_AN_OUTCOME]
-    if any(is_off(forecast, hit, w) for forecast, hit in [top_label(p, y), *classes]):
+    if class_is_off or _is_off(*top_label(p, y), w):
         return "miscalibrated"
     if reliability(*top_label(p, y), w).noise_floor > HIGHEST_FLOOR:
         return "too few labels to tell"
-    return "reliable" if (skill or 0) >= LEAST_SKILL else "honest but vague"
+    return "honest but vague" if vague else "reliable"
