@@ -2,7 +2,7 @@
 FROM python:3.11-slim
 WORKDIR /src
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt . \
+RUN pip install --no-cache-dir --constraint constraints.txt ".[registry,aws]" \
     && useradd --create-home --uid 10001 calibrant \
     && install -d -o calibrant /data
 USER 10001

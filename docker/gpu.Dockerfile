@@ -8,7 +8,7 @@ RUN apt-get update \
 ENV PATH=/opt/calibrant/bin:$PATH
 WORKDIR /src
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt ".[tensorrt]" \
+RUN pip install --no-cache-dir --constraint constraints.txt ".[tensorrt,registry,aws]" \
     && useradd --create-home --uid 10001 calibrant \
     && install -d -o calibrant /data /home/calibrant/.cache
 USER 10001

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,11 +17,11 @@ from calibrant.demo.synthetic import synthetic_reports
 from tests.support.programs import program
 
 REPORTS, P = synthetic_reports(3000, 31), "rollover_calibrated_prob"
+MANUAL = (Path(__file__).parents[2] / "docs" / "backfills.md").read_text()
 ENGINES = {
     "ray": """
 import ray
 ray.init("local", num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=2**28)
-backfill.on_ray(bundle, "in", "out", workers=2, policy="policy.toml")
 """,
     "spark": """
 from pyspark.sql import SparkSession
@@ -27,7 +29,6 @@ spark = SparkSession.builder.master("local[2]").config(map={
     "spark.ui.enabled": "false", "spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1",
     "spark.sql.session.timeZone": "Asia/Tokyo", "spark.sql.files.maxPartitionBytes": "1m",
 }).getOrCreate()
-backfill.on_spark(spark, bundle, "in", "out", policy="policy.toml")
 """,
 }
 
@@ -65,34 +66,36 @@ def test_a_backfill_equals_score_and_aggregates_alike(engine, cli, bundle, tmp_p
     (tmp_path / "policy.toml").write_text("[collision]\nmin_probability = 0.8")
     pq.write_to_dataset(
         REPORTS.set_column(3, "text", [[None, *REPORTS["text"].to_pylist()[1:]]]),
-        "in",
+        "archive",
         max_rows_per_file=500,
         row_group_size=500,
     )
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
     monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
-    script = f"from calibrant import backfill\nbundle = {str(bundle)!r}\n{ENGINES[engine]}"
+    (tmp_path / "bundle").symlink_to(bundle)
+    [example] = [each for each in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if f"on_{engine}" in each]
+    script = ENGINES[engine] + example
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
-    cli("score", bundle, "in", "--policy", "policy.toml", "--out", "file.parquet")
-    ours, theirs = (pq.read_table(name).sort_by("id") for name in ("file.parquet", "out"))
+    cli("score", bundle, "archive", "--policy", "policy.toml", "--out", "file.parquet")
+    ours, theirs = (pq.read_table(name).sort_by("id") for name in ("file.parquet", "scored"))
     assert (
         ours.select(["id", "time", "site", "status", "policy"]).to_pylist()
         == theirs.select(["id", "time", "site", "status", "policy"]).to_pylist()
     )
     assert theirs[P].to_pylist() == pytest.approx(ours[P].to_pylist(), abs=0.02)
-    for name in ("file.parquet", "out"):
+    for name in ("file.parquet", "scored"):
         assert (
             "Note"
             not in cli(
                 "aggregate", name, "--by", "month", "--time-zone", "Asia/Tokyo", "--out", f"rates-{name}.parquet"
             ).err
         )
-    ours, theirs = (pq.read_table(f"rates-{name}.parquet").to_pylist() for name in ("file.parquet", "out"))
+    ours, theirs = (pq.read_table(f"rates-{name}.parquet").to_pylist() for name in ("file.parquet", "scored"))
     assert theirs == [pytest.approx(row, abs=0.05) for row in ours]
-    pq.write_table(pq.read_table("out")[:1], "out/again.parquet")
-    assert "more than once" in cli("aggregate", "out", "--out", "x.csv", status=2).err
+    pq.write_table(pq.read_table("scored")[:1], "scored/again.parquet")
+    assert "more than once" in cli("aggregate", "scored", "--out", "x.csv", status=2).err
 
 
 def test_a_worker_loads_its_bundle_once_on_its_share_of_cores(bundle, monkeypatch):
@@ -102,4 +105,4 @@ def test_a_worker_loads_its_bundle_once_on_its_share_of_cores(bundle, monkeypatc
     assert len(pa.concat_tables(pickle.loads(job).score(REPORTS[at : at + 10]) for at in (0, 10))) == 20
     assert [model.network.backend._pool._max_workers for model in opened] == [1]
     with pytest.raises(calibrant.UserError, match="no column 'id'"):
-        pickle.loads(job).needed(["text"], "in")
+        pickle.loads(job).needed(["text"], "archive")

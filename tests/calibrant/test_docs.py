@@ -37,22 +37,41 @@ def stand_in_for_the_demo(folder, encoder):
     write_synthetic_tables(folder / "calibrant-demo")
 
 
-def test_the_walkthroughs_commands_run(encoder, tmp_path):
+def run_commands(pages, folder):
     """As written, but for the ports."""
-    stand_in_for_the_demo(tmp_path, encoder)
-    kafka, monitor = free_port(), free_port()
-    script = "".join(blocks("sh", [ROOT / "docs" / "walkthrough.md"]))
-    script = script.replace(":9312", f":{monitor}").replace("calibrant broker", f"calibrant broker --port {kafka}")
-    settings = {"CALIBRANT_KAFKA__BOOTSTRAP": f"127.0.0.1:{kafka}", "CALIBRANT_MONITOR__PORT": str(monitor)}
+    ports = {name: free_port() for name in ("kafka", "monitor", "serve")}
+    script = "".join(blocks("sh", [ROOT / "docs" / f"{page}.md" for page in pages]))
+    for usual, own in (
+        (":9312", f":{ports['monitor']}"),
+        ("9313", ports["serve"]),
+        ("broker &", f"broker --port {ports['kafka']} &"),
+    ):
+        script = script.replace(usual, str(own))
+    settings = {
+        "CALIBRANT_KAFKA__BOOTSTRAP": f"127.0.0.1:{ports['kafka']}",
+        "CALIBRANT_MONITOR__PORT": str(ports["monitor"]),
+    }
     environment = os.environ | settings | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    shell = subprocess.Popen(["bash", "-ec", script], cwd=tmp_path, env=environment, start_new_session=True)
+    shell = subprocess.Popen(["bash", "-ec", script], cwd=folder, env=environment, start_new_session=True)
     try:
         assert shell.wait(550) == 0
     finally:
         with suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGTERM)
-    assert len(pq.read_table(tmp_path / "parquet")) == len(pq.read_table(tmp_path / "scored.parquet")) == 4000
-    assert all((tmp_path / name).exists() for name in ("trend.svg", "bundle2", "sheet.xlsx", "first-sheet.csv"))
+
+
+def test_the_walkthrough_goes_from_no_labels_to_a_running_service(encoder, tmp_path):
+    stand_in_for_the_demo(tmp_path, encoder)
+    run_commands(["walkthrough"], tmp_path)
+    assert len(pq.read_table(tmp_path / "parquet")) == 4000 and (tmp_path / "taught2").exists()
+    assert "The teacher beside the bundle" in (tmp_path / "taught" / "report.html").read_text()
+
+
+def test_the_task_pages_commands_run(encoder, tmp_path):
+    stand_in_for_the_demo(tmp_path, encoder)
+    run_commands(["training", "scoring", "judging", "rates", "improving", "serve"], tmp_path)
+    assert len(pq.read_table(tmp_path / "scored.parquet")) == 4000
+    assert all((tmp_path / name).exists() for name in ("trend.html", "bundle2", "sheet.xlsx", "first-sheet.csv"))
 
 
 def test_the_python_examples_and_the_consumer_run(broker, bundle, encoder, tmp_path, monkeypatch):
@@ -73,8 +92,9 @@ def test_the_python_examples_and_the_consumer_run(broker, bundle, encoder, tmp_p
         ]
         expected = rig.parquet()["rollover_calibrated_prob"].to_numpy().sum()
         assert subprocess.check_output(command, text=True) == f"site 1: {expected:.1f} rollovers expected\n"
-    assert len(blocks("python")) >= 3
-    for example in blocks("python"):
+    examples = blocks("python", [page for page in PAGES if page.stem != "backfills"])  # which have a test of their own
+    assert len(examples) >= 5
+    for example in examples:
         exec(example, {})
 
 
@@ -93,10 +113,17 @@ def test_the_references_files_are_valid_and_show_the_real_defaults(tmp_path):
     assert Config(**tomllib.loads((ROOT / "docker" / "calibrant.toml").read_text())).sink.path == Path("/data/parquet")
 
 
+@pytest.mark.parametrize("page", ["cluster", "formats", "storage", "teacher"])
+def test_the_platform_pages_configs_are_valid(page, monkeypatch):
+    monkeypatch.setenv("CALIBRANT_KAFKA__PASSWORD", "secret")
+    found = list(map(tomllib.loads, blocks("toml", [ROOT / "docs" / f"{page}.md"])))
+    assert found and all((Schema if page == "teacher" else Config)(**each) for each in found)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()
         heading = rf"^#+ {anchor.replace('-', '[ -]')}$"
-        assert not anchor or re.search(heading, path.read_text().replace("'", ""), re.M | re.I)
+        assert not anchor or re.search(heading, path.read_text().replace("'", "").replace(".", ""), re.M | re.I)

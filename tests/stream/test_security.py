@@ -24,7 +24,7 @@ from tests.support.stand_in import StandIn
 
 PASSWORD = "hunter2-secret"
 MECHANISMS = {"scorer": "PLAIN", "sink": "SCRAM-SHA-256", "monitor": "SCRAM-SHA-512"}
-MANUAL = (Path(__file__).parents[2] / "docs" / "operating.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "cluster.md").read_text()
 ACLS = re.findall(
     r"^\| (scorer|sink|monitor) \| (Read|Write|Read and Write|Describe) \| (topic|group|transactional id) \| (.+) \|$",
     MANUAL,
