@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import tomli_w
 
+from calibrant.analysis.policy_file import check_replaceable_policy, write_policy_file
 from calibrant.extras import install_advice
 from calibrant.reports.pages import evaluation_page
 from calibrant.tables.source import FileSource
@@ -31,7 +31,6 @@ from calibrant_models.training import train as training
 from calibrant_models.training.targets import Loss
 from calibrant_models.training.update import Update, recalibrate_from_tables
 
-WRITTEN = "# Written by calibrant evaluate"
 Location = str | Path
 
 
@@ -109,18 +108,14 @@ def evaluate(
 ) -> Evaluation:
     """A bundle's figures on labelled reports that are new to it. `html` and `write_policy` are files to write."""
     refuse_overwriting(_paths(html, write_policy), _paths(bundle, table, policy))
-    if (
-        write_policy
-        and Path(write_policy).is_file()
-        and not Path(write_policy).read_bytes().startswith(WRITTEN.encode())
-    ):
-        raise UserError(f"{write_policy} exists, and evaluate did not write it. Choose another name, or remove it.")
+    if write_policy:
+        check_replaceable_policy(Path(write_policy))
     model = load_model(bundle, policy, backend)
     evaluation = evaluate_table(model, _source(table), Goals(recall, precision), by, progress)
     if html:
         write_atomically(Path(html), evaluation_page(evaluation).encode())
     if write_policy:
-        _write_policy(Path(write_policy), evaluation)
+        write_policy_file(Path(write_policy), evaluation)
     return evaluation
 
 
@@ -147,19 +142,6 @@ def recalibrate(
         update = recalibrate_from_tables(load_model(bundle, backend=backend), sources, progress)
     update.bundle.save(Path(out))
     return update
-
-
-def _write_policy(path: Path, evaluation: Evaluation) -> None:
-    goal, variables = evaluation.goals.precision, evaluation.variables
-    if not (rules := evaluation.auto_coding_policy().model_dump(exclude_none=True)):
-        points = (point for v in variables.values() for side in v.auto_coding.values() for point in side.curve)
-        raise UserError(
-            f"No threshold of any variable reaches {goal:.1%} precision with 95% confidence, so {path} is not written. "
-            f"The most that these labels support is {max(point.precision_low for point in points):.1%}. "
-            "Lower --precision, or label more reports."
-        )
-    heading = f"{WRITTEN} for {goal:.1%} precision. It holds only for bundle {evaluation.bundle}.\n\n"
-    write_atomically(path, (heading + tomli_w.dumps(rules)).encode())
 
 
 def _several(given: Any) -> list[Any]:

@@ -3,9 +3,10 @@
 The driver loads the bundle and sends it to the workers, so they need Calibrant installed and no shared disk.
 """
 
+import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,10 @@ from calibrant_models.bundle import Bundle, load_bundle
 from calibrant_models.card import BACKFILL_CARD, Card
 from calibrant_models.errors import UserError
 from calibrant_models.policy import Policy, read_policy
-from calibrant_models.reports.frames import BATCH_ROWS
+from calibrant_models.reports.frames import BATCH_ROWS, FrameSource
 from calibrant_models.reports.kept import TIMESTAMP
 from calibrant_models.reports.parser import input_names
+from calibrant_models.reports.source import DateOrder, DecimalMark
 from calibrant_models.schema import name_key
 from calibrant_models.scoring.model import Model, open_model
 
@@ -34,13 +36,23 @@ class _Job:
     card: Card
     backend: str
     cores: int
+    reading: FrameSource  # a batch is too few rows to show how a column is written, so that is settled for all
     scored_at_us: int  # the same in every row, as rows have no order here
 
     @classmethod
-    def of(cls, path: Location, policy: Location | None, backend: str, cores: int) -> "_Job":
+    def of(
+        cls,
+        path: Location,
+        policy: Location | None,
+        backend: str,
+        cores: int,
+        date_order: DateOrder | None = None,
+        decimal: DecimalMark = "point",
+    ) -> "_Job":
         bundle = load_bundle(Path(path))
-        rules = None if policy is None else read_policy(Path(policy), bundle.schema)
-        return cls(bundle, rules, bundle.card(rules), backend, cores, time.time_ns() // 1000)
+        rules = None if policy is None else read_policy(Path(policy), bundle.schema, bundle.id)
+        reading = FrameSource(date_order=date_order or bundle.schema.columns.date_order, decimal=decimal)
+        return cls(bundle, rules, bundle.card(rules), backend, cores, reading, time.time_ns() // 1000)
 
     def needed(self, names: Sequence[str], source: Location) -> list[str]:
         """Of the dataset's columns. Row numbers cannot stand in for ids, as each worker would have its own."""
@@ -54,7 +66,7 @@ class _Job:
         if (key := f"{self.card.key} {self.backend} {self.cores}") not in _loaded:
             _loaded.clear()
             _loaded[key] = open_model(self.bundle, self.policy, self.backend, self.cores)
-        scored = _loaded[key].score(reports)
+        scored = _loaded[key].score(replace(self.reading, frame=reports))
         times = pa.repeat(pa.scalar(self.scored_at_us, TIMESTAMP), len(scored))
         return scored.set_column(scored.column_names.index("scored_at"), "scored_at", times)
 
@@ -68,6 +80,8 @@ def on_ray(
     cores: int = 1,
     policy: Location | None = None,
     backend: str = "auto",
+    date_order: DateOrder | None = None,
+    decimal: DecimalMark = "point",
 ) -> None:
     """With that many actors of `cores` each. The cluster needs one core more, to read and write."""
     import ray
@@ -75,7 +89,7 @@ def on_ray(
     store, folder = pyarrow.fs.FileSystem.from_uri(str(out) if "://" in str(out) else Path(out).absolute())
     if store.get_file_info(pyarrow.fs.FileSelector(folder, allow_not_found=True)):
         raise UserError(f"{out} is not empty, and its rows would be mixed with the new ones. Choose another.")
-    job, reports = _Job.of(bundle, policy, backend, cores), ray.data.read_parquet(str(source))
+    job, reports = _Job.of(bundle, policy, backend, cores, date_order, decimal), ray.data.read_parquet(str(source))
     reports.select_columns(job.needed(reports.schema().names, source)).map_batches(
         _Actor,
         fn_constructor_args=([ray.put(job)],),
@@ -107,11 +121,14 @@ def on_spark(
     *,
     policy: Location | None = None,
     backend: str = "auto",
+    date_order: DateOrder | None = None,
+    decimal: DecimalMark = "point",
 ) -> None:
     """Each task keeps to `spark.task.cpus` cores. `out` must not exist."""
     from pyspark.sql.pandas.types import from_arrow_schema
 
-    job = _Job.of(bundle, policy, backend, int(float(spark.sparkContext.getConf().get("spark.task.cpus", "1"))))
+    cores = math.ceil(float(spark.sparkContext.getConf().get("spark.task.cpus", "1")))
+    job = _Job.of(bundle, policy, backend, cores, date_order, decimal)
     shared, reports = spark.sparkContext.broadcast(job), spark.read.parquet(str(source))
 
     def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

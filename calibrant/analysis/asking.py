@@ -38,6 +38,7 @@ from calibrant_models.teachers.teacher import Answer, Question, Teacher, questio
 DEFAULT_TEACHER = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33"
 MULTILINGUAL_TEACHER = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli"
 JOURNALS = ".calibrant-answers"
+TRIAL_REPORTS = 10  # a teacher that has never answered is given up after these
 RANDOM_SHARE = 0.5  # of a limit; the rest goes where rare variables are likely to be
 CANDIDATES_A_REPORT = 20  # so that choosing among millions of rows takes no longer than reading the chosen
 
@@ -83,6 +84,9 @@ class Journal:
                 key, answer = orjson.loads(line)
                 self._answers[key] = answer
 
+    def __len__(self) -> int:
+        return len(self._answers)
+
     def get(self, text: str, question: Question) -> Answer:
         return self._answers.get(_digest(text, question))
 
@@ -117,22 +121,23 @@ def ask(
         )
     distinct = pool.shuffled[np.sort(np.unique(pool.fingerprints[pool.shuffled], return_index=True)[1])]
     candidates = distinct[: limit and CANDIDATES_A_REPORT * limit]
-    reports = _read_rows(table, reader, candidates)
-    teacher = choice.open([text for _, text in reports.values()])
+    reports = _read_rows(table, candidates)
+    plain = {row: reader.normalise(text) for row, (_, text) in reports.items()}
+    teacher = choice.open(list(plain.values()))
     with _journal(out.parent / JOURNALS, teacher) as journal:
         rows = candidates.tolist()
         if limit and limit < len(rows):
-            paid = [row for row in rows if any(journal.get(reports[row][1], each) for each in questions.values())]
+            paid = [row for row in rows if any(journal.get(plain[row], each) for each in questions.values())]
             plan = _plan(schema, table, pool, candidates, limit, backend, progress) if len(paid) < limit else []
             rows = list(dict.fromkeys([*paid, *plan]))[:limit]
         check_writable(out, len(rows))
-        ids, texts = zip(*(reports[row] for row in sorted(rows)), strict=True)
+        texts = [plain[row] for row in sorted(rows)]
         remembered = _put_questions(teacher, journal, texts, list(dict.fromkeys(questions.values())), progress)
         answers = {name: [journal.get(text, question) for text in texts] for name, question in questions.items()}
     unknown = {name: own.count(None) for name, own in answers.items() if None in own}
     if sum(unknown.values()) == len(texts) * len(questions):
         raise UserError(f"Every request to {choice.name} failed, or gave no allowed answer. Check the server's log.")
-    written = _table(schema, teacher, ids, texts, answers)
+    written = _table(schema, teacher, [reports[row] for row in sorted(rows)], answers)
     write_table(out, written.schema, [written])
     notes = list(table.notes)
     if skipped := len(pool.open) - len(distinct):
@@ -147,10 +152,10 @@ def ask(
     return Asked(teacher.name, len(texts), notes)
 
 
-def _read_rows(table: ReportTable, reader: TextReader, rows: Ints) -> dict[int, tuple[str, str]]:
-    """Their ids and normalised texts."""
+def _read_rows(table: ReportTable, rows: Ints) -> dict[int, tuple[str, str]]:
+    """Their ids and texts."""
     wanted, every = set(rows.tolist()), (row for piece in table for row in zip(piece.ids, piece.texts, strict=True))
-    return {row: (id_, reader.normalise(text)) for row, (id_, text) in enumerate(every) if row in wanted}
+    return {row: (id_, text or "") for row, (id_, text) in enumerate(every) if row in wanted}
 
 
 def _plan(
@@ -196,6 +201,8 @@ def _put_questions(
         try:
             for done, future in enumerate(as_completed([threads.submit(read, text) for text in waiting]), 1):
                 future.result()
+                if done >= TRIAL_REPORTS and not len(journal):
+                    break
                 progress("Asking", len(texts) - len(waiting) + done, len(texts))
         finally:
             stop.set()
@@ -204,8 +211,9 @@ def _put_questions(
 
 
 def _table(
-    schema: Schema, teacher: Teacher, ids: Sequence[str], texts: Sequence[str], answers: Mapping[str, list[Answer]]
+    schema: Schema, teacher: Teacher, reports: Sequence[tuple[str, str]], answers: Mapping[str, list[Answer]]
 ) -> pa.Table:
+    ids, texts = zip(*reports, strict=True)
     columns = {"id": pa.array(ids), "text": pa.array(texts), LABELLED_BY: pa.repeat(teacher.name, len(ids))}
     for name, variable in schema.variables.items():
         p = np.array([answer or [np.nan] * variable.width for answer in answers[name]])

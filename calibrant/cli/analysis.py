@@ -60,10 +60,13 @@ def evaluate(
     Example: calibrant evaluate bundle labelled.csv --html report.html
     """
     from calibrant import api
+    from calibrant.analysis.policy_file import check_replaceable_policy, write_policy_file
     from calibrant.reports import summaries, terminal
     from calibrant_models.files import refuse_overwriting
 
     refuse_overwriting([json, html, write_policy], [bundle, table, policy])
+    if write_policy:
+        check_replaceable_policy(write_policy)
     with terminal.progress_bar() as progress:
         evaluation = api.evaluate(
             bundle,
@@ -73,21 +76,18 @@ def evaluate(
             recall=recall,
             precision=precision,
             html=html,
-            write_policy=write_policy,
             backend=backend,
             progress=progress,
         )
-    if _write_json(json, evaluation):
-        return
-    summaries.show_evaluation(evaluation)
-    summaries.show_auto_coding(evaluation)
-    summaries.show_decisions(evaluation)
-    summaries.show_groups(evaluation)
+    if not _write_json(json, evaluation):
+        summaries.show_evaluation(evaluation)
+        summaries.show_auto_coding(evaluation)
+        summaries.show_decisions(evaluation)
+        summaries.show_groups(evaluation)
     if write_policy:
-        rules = evaluation.auto_coding_policy().root
-        left = [name for name in evaluation.variables if name not in rules]
+        left = write_policy_file(write_policy, evaluation)
         terminal.show_notes([f"No threshold reaches that precision for {', '.join(left)}."] if left else [])
-        terminal.say(f"Wrote a policy for {len(rules)} of {len(evaluation.variables)} variables to {write_policy}.")
+        terminal.say(f"Wrote the thresholds to {write_policy}.")
 
 
 @reads_tables

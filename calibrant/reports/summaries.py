@@ -46,6 +46,8 @@ def show_verdicts(evaluation: Evaluation, most: int | None = None) -> None:
 
 def show_evaluation(evaluation: Evaluation) -> None:
     print(textwrap.fill(f"Can these probabilities be trusted? {words.answer(evaluation)}", 100))
+    if evaluation.by:
+        print(textwrap.fill(words.group_answer(evaluation), 100))
     show_verdicts(evaluation)
     rows = [
         [name, v.method, *map(figure, (v.auc, v.brier, v.log_loss, v.uncalibrated.ece, v.ece, v.ece_noise_floor))]
@@ -63,15 +65,20 @@ def show_auto_coding(evaluation: Evaluation) -> None:
     rows = [
         [name, "" if side == ANY_CLASS else side]
         + (
-            [f"{at.threshold:g}", percent(at.accepted), percent(at.precision)]
+            [f"{at.threshold:g}", percent(at.accepted), percent(at.precision), percent(at.missed)]
             if (at := each.chosen)
             else ["none reaches it"]
         )
         for name, v in evaluation.variables.items()
         for side, each in v.auto_coding.items()
     ]
-    title = f"Auto-coding at {evaluation.goals.precision:.1%} precision, with 95% confidence"
-    show_table(["variable", "answer", "threshold", "share accepted", "precision here"], rows, title, words=2)
+    title = f"Auto-coding at {100 * evaluation.goals.precision:g}% precision, with 95% confidence"
+    show_table(
+        ["variable", "answer", "threshold", "share accepted", "precision here", "true cases\ncoded no"],
+        rows,
+        title,
+        words=2,
+    )
     rows = [
         [name, each.label, each.answer, f"{each.n:,}"]
         for name, v in evaluation.variables.items()
@@ -86,13 +93,13 @@ def show_decisions(evaluation: Evaluation) -> None:
 
     variables, goals = evaluation.variables.items(), evaluation.goals
     show_table(
-        ["variable", f"for {goals.recall:.0%} recall", f"for {goals.precision:.0%} precision", "review budget"],
         [
-            [n, cut(v.cuts.for_recall), cut(v.cuts.for_precision), percent(v.cuts.review_budget)]
-            for n, v in variables
-            if v.cuts
+            "variable",
+            f"threshold for\n{goals.recall:.0%} recall",
+            f"flags to check by hand,\nfor the rest to be {100 * goals.precision:g}% right",
         ],
-        "Thresholds for flagging, as they fell in this sample",
+        [[n, cut(v.cuts.for_recall), percent(v.cuts.review_budget)] for n, v in variables if v.cuts],
+        "Flagging, in this sample",
     )
     rows = [
         [
@@ -118,7 +125,6 @@ def show_decisions(evaluation: Evaluation) -> None:
 def show_groups(evaluation: Evaluation) -> None:
     if not evaluation.by:
         return
-    print(textwrap.fill(words.group_answer(evaluation), 100))
     rows = [
         [
             variable,

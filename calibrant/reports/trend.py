@@ -4,6 +4,7 @@ Each group has a strip of its own, so that no interval hides another and no colo
 """
 
 import math
+import re
 import textwrap
 import warnings
 from collections import Counter, defaultdict
@@ -29,6 +30,7 @@ from calibrant_models.schema import name_key
 Row = dict[str, Any]
 SUFFIXES = (".svg", ".png", ".html")
 MOST_STRIPS, MOST_BARS, PANELS_ACROSS = 6, 30, 3
+MOST_STEPS = 1200
 MOST_PIXELS = 60_000
 WIDTH_IN, TITLE_IN, AXIS_IN = 3.5, 0.5, 0.35
 STRIP_SPACING = 1.55  # in heights of a strip
@@ -81,10 +83,11 @@ def write_trend(path: Path, table: pa.Table, keys: Sequence[str]) -> None:
 
 
 def _lay_out(rows: list[Row], keys: Sequence[str]) -> _Layout:
-    timed = [key for period in ("month", "year") for key in keys if name_key(key) == period]
-    period = next((key for key in timed if any(_step(row[key]) is not None for row in rows)), None)
-    # A month such as 2021-03 already tells its year.
-    others = [key for key in keys if key != period and not (period and key in timed and "-" in str(rows[0][period]))]
+    period = next(
+        (key for name in ("month", "year") for key in keys if name_key(key) == name and _runs_on(rows, key)), None
+    )
+    told = {name_key(period or ""), "year"} if period and "-" in str(rows[0][period]) else {name_key(period or "")}
+    others = [key for key in keys if name_key(key) not in told]  # a month such as 2021-03 tells its year too
     sizes: Counter[str] = Counter()
     bundles = defaultdict(set)
     for row in rows:
@@ -100,12 +103,22 @@ def _group(row: Row, keys: Sequence[str]) -> str:
     return ", ".join(f"{key} {'(empty)' if row[key] is None else row[key]}" for key in keys)
 
 
+def _runs_on(rows: list[Row], key: str) -> bool:
+    """Whether its values make a time axis. A fiscal year such as 2011-12 does not, nor does a 9999 for unknown."""
+    values = {row[key] for row in rows} - {None}
+    steps = [
+        step
+        for value in values
+        if (step := _step(value)) is not None and (name_key(key) == "month" or "-" not in str(value))
+    ]
+    return 0 < len(steps) == len(values) and max(steps) - min(steps) <= MOST_STEPS
+
+
 def _step(period: object) -> int | None:
-    """A count of years, or of months. None for a period that is neither a small number nor like 2021-03."""
-    year, _, month = str(period).partition("-")
-    if not (year.isdecimal() and len(year) <= 4 and (month.isdecimal() or not month)):
+    """A count of years, or of months."""
+    if not (found := re.fullmatch(r"(\d{1,4})(?:-(0[1-9]|1[0-2]))?", str(period))):
         return None
-    return 12 * int(year) + int(month) - 1 if month else int(year)
+    return 12 * int(found[1]) + int(found[2]) - 1 if found[2] else int(found[1])
 
 
 def _caption(rows: list[Row], layout: _Layout) -> str:

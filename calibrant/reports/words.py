@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from calibrant.reports.numbers import cut_off
 from calibrant_models.evaluation.auto_coding import ANY_CLASS, Acceptance
-from calibrant_models.evaluation.breakdown import GroupFigures
+from calibrant_models.evaluation.breakdown import SMALL_GROUP, GroupFigures
 from calibrant_models.evaluation.decisions import Costs
 from calibrant_models.evaluation.evaluate import Evaluation
 from calibrant_models.evaluation.verdicts import Verdict
@@ -16,7 +16,8 @@ MEANINGS: dict[Verdict, str] = {
     "Do not decide single reports on them, and correct a group's rate with labels.",
     "miscalibrated": "They differ from what happened by more than luck explains. "
     "Recalibrate on recent labels before you add them up or act on them.",
-    "too few labels to tell": "The test could not have shown a fault. Label more reports, drawn at random.",
+    "too few labels to tell": "There are too few reports, or too few of one outcome, to judge by. "
+    "Label more reports, drawn at random.",
 }
 TONES: dict[Verdict, str] = {
     "reliable": "good",
@@ -67,18 +68,20 @@ def tone(evaluation: Evaluation) -> str:
 def worst_groups(evaluation: Evaluation) -> list[Group]:
     """Over all variables, the worst first."""
     every = [Group(name, *group) for name, each in evaluation.variables.items() for group in each.groups.items()]
-    return sorted(every, key=lambda group: (not group.figures.off, -group.figures.excess))
+    return sorted(every, key=lambda group: group.figures.badness, reverse=True)
 
 
 def group_answer(evaluation: Evaluation) -> str:
     groups = worst_groups(evaluation)
+    small = {group.name for group in groups} - {group.name for group in groups if group.figures.n >= SMALL_GROUP}
+    caution = f" In the {len(small)} with under {SMALL_GROUP} labels, only a gross fault could show." if small else ""
     if not (off := {group.name for group in groups if group.figures.off}):
-        return f"No {evaluation.by} is off by more than luck explains."
+        return f"No {evaluation.by} is off by more than luck explains.{caution}"
     variable, name, worst = groups[0]
     return (
         f"The worst {evaluation.by} is {name or '(empty)'}: there {variable} was forecast at "
         f"{worst.mean_forecast:.1%} and came true in {worst.observed_rate:.1%}. "
-        f"In all, {len(off)} of {len({group.name for group in groups})} are off in some variable."
+        f"In all, {len(off)} of {len({group.name for group in groups})} are off in some variable.{caution}"
     )
 
 
@@ -89,7 +92,7 @@ def acceptance(side: str, found: Acceptance) -> str:
             f"Accept {answer} when its probability is at least {point.threshold:g}. "
             f"That codes {point.accepted:.1%} of the reports. Here {point.precision:.1%} of those were right, "
             f"and with 95% confidence {point.precision_low:.1%} will be."
-        )
+        ) + (f" It codes {point.missed:.0%} of the true cases as no." if side == "no" else "")
     best = max((point.precision_low for point in found.curve), default=0)
     return f"No threshold for {answer} reaches it. " + (
         f"The most that these labels support is {best:.1%}." if best else ""

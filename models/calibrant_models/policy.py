@@ -1,6 +1,8 @@
 """Policies: from probabilities to actions, at the user's own costs."""
 
 import hashlib
+import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Self
@@ -16,6 +18,8 @@ from calibrant_models.outcomes import BINARY_CLASSES, both_sides
 from calibrant_models.schema import Schema
 from calibrant_models.settings import Section, read_settings
 
+log = logging.getLogger(__name__)
+WRITTEN = "# Written by calibrant evaluate"
 Cost = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -83,8 +87,10 @@ class Policy(RootModel[dict[str, Rule]]):
         return hashlib.sha256(orjson.dumps(sorted(self.model_dump(exclude_none=True).items()))).hexdigest()[:16]
 
 
-def read_policy(path: Path, schema: Schema) -> Policy:
+def read_policy(path: Path, schema: Schema, bundle: str | None = None) -> Policy:
     policy = read_settings(path, Policy.model_validate)
+    if bundle and (found := re.match(rf"{WRITTEN}.* bundle (\w+)", path.read_text("utf-8-sig"))) and found[1] != bundle:
+        log.warning("%s was written for bundle %s. Its precision is not assured with %s.", path, found[1], bundle)
     for name, rule in policy.root.items():
         if (variable := schema.variables.get(name)) is None:
             raise UserError(

@@ -11,7 +11,7 @@ from calibrant_models.bundle import load_bundle
 from calibrant_models.errors import UserError
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.narratives import NarrativeReader
-from calibrant_stream.codecs.records import Origin, Record, origin_of
+from calibrant_stream.codecs.records import FIRST_OFFSET, Origin, Record, first_offset, origin_of
 from calibrant_stream.config import Config, Kafka
 from calibrant_stream.kafka.clients import TRANSIENT_ERRORS, new_consumer, new_producer, running
 from calibrant_stream.kafka.cluster import Cluster, Offsets
@@ -59,8 +59,11 @@ async def _redrive(config: Config) -> Redriven:
                         elif (origin.partition, origin.offset) in superseded:
                             done.superseded += 1
                         else:
+                            headers = [(FIRST_OFFSET, b"%d" % origin.offset)]
                             deliveries.append(
-                                await producer.send(narratives.name, letter.value, origin.key, origin.partition)
+                                await producer.send(
+                                    narratives.name, letter.value, origin.key, origin.partition, headers=headers
+                                )
                             )
                     done.sent += len(await asyncio.gather(*deliveries))
                     await producer.send_offsets_to_transaction({at: letters[-1].offset + 1}, group)
@@ -95,9 +98,9 @@ async def _superseded(
     firsts = {TopicPartition(narratives.name, number): offset for number, offset in sorted(waiting, reverse=True)}
     latest = {(partition, id_): -1 for (partition, _), id_ in waiting.items()}
     async for at, records in _read(config.kafka, firsts, await cluster.ends(firsts, stable=True)):
-        for record, id_ in await ids([each for each in records if (at.partition, each.offset) not in waiting]):
+        for record, id_ in await ids([each for each in records if (at.partition, first_offset(each)) not in waiting]):
             if (at.partition, id_) in latest:
-                latest[at.partition, id_] = record.offset
+                latest[at.partition, id_] = max(latest[at.partition, id_], first_offset(record))
     return {(partition, offset) for (partition, offset), id_ in waiting.items() if latest[partition, id_] > offset}
 
 

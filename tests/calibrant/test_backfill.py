@@ -106,3 +106,9 @@ def test_a_worker_loads_its_bundle_once_on_its_share_of_cores(bundle, monkeypatc
     assert [model.network.backend._pool._max_workers for model in opened] == [1]
     with pytest.raises(calibrant.UserError, match="no column 'id'"):
         pickle.loads(job).needed(["text"], "archive")
+
+
+def test_every_batch_of_a_backfill_is_read_in_the_same_notation(bundle):
+    batch = pa.table({"id": ["a"], "text": ["It rolled over."], "site": ["1.000"], "time": ["03/04/2021"]})
+    [row] = backfill._Job.of(bundle, None, "auto", 1, "dmy", "comma").score(batch).to_pylist()
+    assert (row["site"], row["time"].month) == (1000, 4)

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from calibrant.demo.synthetic import synthetic_reports
+from calibrant.reports.trend import write_trend
 from calibrant_models.schema import Schema, Variable
 from tests.support import tiny
 
@@ -99,3 +100,19 @@ def test_a_trend_keeps_its_missing_months_its_text_size_and_says_whose_rates_the
     texts = page.locator("svg").first.locator("text")
     assert {"2025-09", "2025-10", "2025-11", "site 1", "site 5"} <= {text.strip() for text in texts.all_text_contents()}
     assert min(each.bounding_box()["height"] for each in texts.all()) >= 11
+
+
+def test_periods_that_make_no_time_axis_are_drawn_as_groups(tmp_path):
+    for years in (["2010-11", "2011-12"], [2021, 9999]):
+        row = {
+            "variable": "v",
+            "class": None,
+            "reports": 9,
+            "rate": 0.2,
+            "rate_low": 0.1,
+            "rate_high": 0.3,
+            "labels": 0,
+            "bundles": "a",
+        }
+        write_trend(tmp_path / "t.svg", pa.Table.from_pylist([row | {"year": year} for year in years]), ["year"])
+        assert all(f"year {year}" in (tmp_path / "t.svg").read_text() for year in years)

@@ -1,5 +1,6 @@
 """Records that other people's libraries wrote, and a real schema registry."""
 
+import io
 import json
 import re
 import subprocess
@@ -7,6 +8,7 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
 
+import fastavro
 import pyarrow as pa
 import pytest
 from confluent_kafka import Producer
@@ -121,9 +123,11 @@ def test_avro_json_schema_and_protobuf_give_a_files_scores_through_an_outage(rig
             assert (row["id"], row["time"], row["site"]) == (wanted["id"], wanted["time"], wanted["site"])
             for name in (P, "collision_calibrated_prob"):
                 assert row[name] == pytest.approx(wanted[name], abs=0.02)
-    damaged = [values[0][:-9], values[70][:20], b"\0\0\1\0\0rest"]
+    damaged = [values[0][:-9], values[70][:20], b"\0\0\1\0\0rest", b"\0\xff\xff\xff\xffrest"]
     reasons = read(model, damaged, schema_registry=url, formats=formats)[2]
-    assert ["does not fit its schema" in reasons[at] for at in (0, 1)] == [True, True] and "does not have" in reasons[2]
+    assert ["does not fit its schema" in reasons[at] for at in (0, 1)] == [True, True] and all(
+        "does not have" in reasons[at] for at in (2, 3)
+    )
 
 
 @pytest.mark.parametrize(("status", "error"), [(503, RegistryUnavailable), (401, UserError), (404, UserError)])
@@ -132,6 +136,57 @@ def test_no_answer_of_a_registry_but_an_unknown_schema_blames_the_record(model, 
         settings = {"schema_registry": server.url, "schema_registry_login": "me:secret"}
         read(model, [b"\0\0\0\0\1x"], formats={"narratives": "registry"}, **settings)
     assert server.requests[0].headers["Authorization"] == "Basic bWU6c2VjcmV0"
+
+
+def test_a_field_that_is_not_read_spoils_no_record_and_a_broken_schema_is_not_waited_for(model):
+    day = {"type": "int", "connect.name": "io.debezium.time.Date"}
+    wide = {"type": "bytes", "logicalType": "decimal", "precision": 64, "scale": 127}
+    place = avro("Place", site={"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 1})
+    schema = avro(
+        "Row",
+        id="string",
+        text="string",
+        time=day,
+        until={"type": "long", "logicalType": "timestamp-millis"},
+        cost=wide,
+        place="Place",
+    )
+    plain = avro(
+        "Row", id="string", text="string", time="int", until="long", cost="bytes", place=avro("Place", site="bytes")
+    )
+    fastavro.schemaless_writer(
+        body := io.BytesIO(),
+        plain,
+        GOOD | {"time": 2000, "until": 2**63 - 1, "cost": b"\1", "place": {"site": b"\x1e"}},
+    )
+    answers = {
+        "/schemas/ids/1": {
+            "schema": json.dumps(schema),
+            "references": [{"name": "Place", "subject": "p", "version": 1}],
+        },
+        "/subjects/p/versions/1": {"schema": json.dumps(place), "id": 3, "subject": "p", "version": 1},
+        "/schemas/ids/2": {"schema": '{"type": "nonsense"}'},
+    }
+    with StandIn(lambda request: answers[request.path.split("?")[0]]) as server:
+        values = [b"\0\0\0\0%c%b" % (id_, body.getvalue()) for id_ in (1, 2)]
+        found, _, reasons = read(
+            model, values, formats={"narratives": "registry"}, schema_registry=server.url, fields={"site": "place.site"}
+        )
+    assert found.fields.to_pylist() == [{"id": "a", "time": datetime(1975, 6, 24, tzinfo=UTC), "site": 3}]
+    assert "schema, 2, cannot be used" in reasons[1]
+
+
+@pytest.mark.parametrize("count", [18_687, 1_614_556_800_000, 1_614_556_800_000_000, 1_614_556_800 * 10**9])
+def test_a_connectors_times_are_not_read_in_the_training_files_format(model, count):
+    columns = model.card.spec.columns.model_copy(update={"time_format": "excel"})
+    card = model.card.model_copy(update={"spec": model.card.spec.model_copy(update={"columns": columns})})
+    value, decoder = (
+        json.dumps(GOOD | {"time": count}).encode(),
+        Decoder(Kafka(formats={"narratives": "connect"}), "narratives"),
+    )
+    assert NarrativeReader(card, Scorer()).read([value], decoder)[0].fields["time"][0].as_py() == datetime(
+        2021, 3, 1, tzinfo=UTC
+    )
 
 
 def test_names_that_avro_forbids_come_back_whole():
@@ -165,12 +220,19 @@ def test_connects_own_converter_gives_the_same_reports_with_and_without_schemas(
         ("connect", {"schema": {}, "payload": {"op": "d", "before": GOOD}}, "set it to 'debezium'"),
         ("debezium", GOOD, "plain JSON.*set it to 'json'"),
         ("registry", GOOD, "plain JSON.*set it to 'json'"),
+        (
+            "connect",
+            b'{"schema":%b{}%b,"payload":%b%b}'
+            % (b'{"type":"array","items":' * 900, b"}" * 900, b"[" * 900, b"]" * 900),
+            "too deeply",
+        ),
         ("json", {"report": GOOD}, r"path under \[kafka.fields\]"),
         ("connect", GOOD | {"site": "Cig="}, "base64 decimal needs its schema"),
         ("json", GOOD | {"time": 202103010830}, r"\[scorer\] time_format"),
         ("json", GOOD | {"time": "soon"}, r"\[scorer\] time_format"),
         ("json", GOOD | {"id": "2.02103E+11"}, "as a string"),
     ],
+    ids=range(12),
 )
 def test_a_dead_letters_reason_names_the_format_and_the_setting(model, configured, value, reason):
     value = json.dumps(value).encode() if isinstance(value, dict) else value
@@ -202,13 +264,17 @@ def test_dead_letters_go_back_once_and_never_over_a_later_amendment(rig, cli):
     )
     rig.wait(lambda: len(rig.read("dead_letters")) == 22)
     rig.stop(scorer)
+    rig.send("narratives", [events[0] | {"op": "u"} | {"text": "read under either format"}])
+    scorer = rig.start("scorer")
+    assert re.search("1 were left, as they were cut.*Sent 21 dead", cli("redrive", rig.path).err, re.S)  # too soon
+    rig.wait(lambda: len(rig.read("dead_letters")) == 43)
+    rig.stop(scorer)
     rig.configure(kafka={"formats": {"narratives": "debezium", "calibrated": "connect"}})
-    rig.send("narratives", [events[0] | {"op": "u"}])
     scorer, _ = rig.start("scorer"), rig.start("sink")
     said = cli("redrive", rig.path).err
-    assert "Sent 20 dead" in said and "1 were left, as a later" in said and "1 were left, as they were cut" in said
+    assert "Sent 20 dead" in said and "1 were left, as a later" in said
     assert "Sent 0 dead" in cli("redrive", rig.path).err
     rig.wait(lambda: rig.rows() >= 20 and rig.metric(scorer, 'scorer_records_total{outcome="tombstone"}') == 1)
     rig.stop_all()
-    assert sorted(rig.parquet()["id"].to_pylist()) == [each["id"] for each in sent]
+    assert sorted(rig.parquet()["id"].to_pylist()) == [*(each["id"] for each in sent[1:]), "one key"]
     assert "publish writes flat JSON" in cli("publish", rig.path, "any.csv", status=2).err

@@ -1,5 +1,6 @@
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -133,3 +134,12 @@ def test_a_changed_bundle_is_taken_up_and_a_token_guards_all_but_health(
 
 def test_another_address_needs_a_token(cli, bundle):
     assert TOKEN_VARIABLE in cli("serve", bundle, "--host", "192.0.2.1", status=2).err
+
+
+def test_a_malformed_request_is_not_logged(server):
+    with socket.create_connection((server.base_url.host, server.base_url.port)) as link:
+        link.sendall(
+            b'POST /score HTTP/1.1\r\nHost: 127.0.0.1\r\nTransfer-Encoding: chunked\r\n\r\n{"text": "John Roe"}\r\n'
+        )
+        assert b"400" in link.recv(100)
+    assert "Roe" not in server.log()

@@ -105,6 +105,11 @@ def open_scored(
     derived += [f"{value}::DOUBLE AS {name}" for name, value in (("w", 1), ("version", "NULL")) if name not in own]
     selected = ", ".join(["*", "status = 'ok' AS ok", *derived])
     db.execute(f"CREATE VIEW scored AS SELECT {selected} FROM stored")
+    if periods and db.sql("SELECT count(*) > 0 AND count(time) = 0 FROM stored").fetchall()[0][0]:
+        raise UserError(
+            f"No report in {source.path} has a time, so none has a {periods[0]}. "
+            "Name its column as `time` in the schema."
+        )
     return Scored(quantities, known, weight, len({origin.rows_of for origin in origins}), bool(backfills))
 
 

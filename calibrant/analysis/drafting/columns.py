@@ -7,9 +7,9 @@ from itertools import takewhile
 from typing import Any
 
 from calibrant.analysis.review.sheet import REASON, SUGGESTED
+from calibrant_models.reports.audits import REVIEW_DRAW, REVIEW_WEIGHT
 from calibrant_models.reports.cells import TRUTH, BadCell, label_key
 from calibrant_models.reports.kept import parse_version
-from calibrant_models.reports.labelled import REVIEW_WEIGHT
 from calibrant_models.reports.narrative import numbered_series
 from calibrant_models.reports.reports import REVIEW_ROW
 from calibrant_models.reports.table import Table
@@ -34,7 +34,7 @@ def guess_columns(table: Table, cells: Cells) -> tuple[dict[str, Any], list[str]
     others = [
         name
         for name in cells
-        if name not in (*text, REASON, REVIEW_ROW, REVIEW_WEIGHT) and not name.endswith(SUGGESTED)
+        if name not in (*text, REASON, REVIEW_DRAW, REVIEW_ROW, REVIEW_WEIGHT) and not name.endswith(SUGGESTED)
     ]
     versions = [
         name for name in others if VERSION_NAME.search(name_key(name)) and _all_read(cells[name], parse_version)

@@ -29,7 +29,13 @@ class Pool:
     fingerprints: Ints
     open: Bools  # can be read, is the current version of its report, and is not labelled yet
     first: Bools  # of the open reports with its text
-    shuffled: Ints  # the open rows in an order that only their ids, texts and the seed decide
+    tickets: Ints  # random numbers that only a report's id and text, and the seed, decide
+
+    @property
+    def shuffled(self) -> Ints:
+        """The open rows."""
+        rows = np.flatnonzero(self.open)
+        return np.asarray(rows[np.argsort(self.tickets[rows])])
 
 
 def read_pool(schema: Schema, table: ReportTable, reader: TextReader, seen: set[str], seed: int) -> Pool:
@@ -47,7 +53,7 @@ def read_pool(schema: Schema, table: ReportTable, reader: TextReader, seen: set[
                 np.array([[bool(p and p.search(text)) for p in patterns] for text in texts]),
                 prints,
                 (status == Status.OK) & [text not in seen for text in texts],
-                np.frombuffer(b"".join(tickets), "<u8"),
+                (np.frombuffer(b"".join(tickets), "<u8") >> 24).astype(np.int64),
                 np.array(list(map(hash, ids))),
                 reports.versions,
                 status == Status.PLACEHOLDER,
@@ -59,7 +65,7 @@ def read_pool(schema: Schema, table: ReportTable, reader: TextReader, seen: set[
     open_ &= current_rows(id_hashes.tolist(), versions, placeholders) == np.arange(len(open_))
     rows, first = np.flatnonzero(open_), np.zeros(len(open_), bool)
     first[rows[np.unique(prints[rows], return_index=True)[1]]] = True
-    return Pool(hits, prints, open_, first, rows[np.argsort(lots[rows])])
+    return Pool(hits, prints, open_, first, lots)
 
 
 def _keyword_pattern(keywords: Sequence[str]) -> re.Pattern[str] | None:

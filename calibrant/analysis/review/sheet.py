@@ -1,5 +1,6 @@
 """The sheet that goes to the people who label."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,13 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from calibrant.analysis.review.choice import choose, criteria_from_descriptions, criteria_from_scores
-from calibrant.analysis.review.pool import Pretrained, encode_rows, read_pool
+from calibrant.analysis.review.pool import Pool, Pretrained, encode_rows, read_pool
 from calibrant_kernels.arrays import Floats
 from calibrant_models.bundle import Bundle
+from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
+from calibrant_models.evaluation.samples import fingerprints
 from calibrant_models.progress import Progress, silent
+from calibrant_models.reports.audits import REVIEW_DRAW, REVIEW_WEIGHT, Draw, parse_draw
 from calibrant_models.reports.cells import parse_text
-from calibrant_models.reports.labelled import REVIEW_WEIGHT
 from calibrant_models.reports.parser import version_of
 from calibrant_models.reports.reports import REVIEW_ROW, ReportTable
 from calibrant_models.reports.source import TableSource
@@ -42,6 +45,8 @@ def review_sheet(
     schema = start.schema if isinstance(start, Bundle) else start
     if request.suggest and not (request.answers or isinstance(start, Bundle)):
         raise UserError("--suggest needs a model's scores. Give a bundle in place of the schema, or --answers.")
+    if request.suggest and not any(variable.classes for variable in schema.variables.values()):
+        raise UserError("--suggest shows classes, and every variable here is yes or no. Leave it out.")
     encoder = Network(start, backend) if isinstance(start, Bundle) else Pretrained(schema, backend)
     reader, table = encoder.reader, ReportTable(source, schema.columns, version_of(schema.columns))
     seen = {
@@ -78,6 +83,9 @@ def review_sheet(
         audit = shuffled[: np.searchsorted(np.cumsum(~taken), budget - len(chosen)) + 1]
     reasons = chosen | dict.fromkeys(audit.tolist(), AUDIT)
     sheet = _sheet(schema, table, reasons, len(shuffled) / max(len(audit), 1))
+    source_name = _source_name(pool, schema, reader, request.labelled)
+    draws = [str(Draw(source_name, request.seed, ticket)) for ticket in pool.tickets[sorted(reasons)].tolist()]
+    sheet = sheet.append_column(REVIEW_DRAW, pa.array(draws, pa.string()))
     for name, variable in schema.variables.items():
         if request.suggest and variable.classes and p is not None:  # a suggestion sways, so the audit gets none
             scores = [None if reasons[row] == AUDIT else p[row, schema.spans[name]] for row in sorted(reasons)]
@@ -85,6 +93,17 @@ def review_sheet(
             sheet = sheet.add_column(at + 1, name + SUGGESTED, pa.array(shown, pa.string()))
     order = np.random.default_rng(request.seed).permutation(len(sheet))
     return sheet.take(order)  # so that a sheet that is only half done is still a fair half
+
+
+def _source_name(pool: Pool, schema: Schema, reader: TextReader, labelled: Sequence[TableSource]) -> str:
+    """That of an earlier sheet from the same reports, though more may have come since; or else a digest of them."""
+    for earlier in (ReportTable(each, schema.columns, {}, need_time=False) for each in labelled):
+        if column := earlier.table.find(REVIEW_DRAW):
+            chunk = earlier.table.whole([*earlier.text_columns, column])
+            prints = fingerprints(list(map(reader.normalise, earlier.parser.texts(chunk))))
+            if np.isin(prints, pool.fingerprints).mean() > 0.5 and (draw := chunk.parse(column, parse_draw)[0]):
+                return draw.source
+    return hashlib.sha256(np.sort(pool.fingerprints).tobytes()).hexdigest()[:8]
 
 
 def _suggestions(classes: Sequence[str], rows: Sequence[Floats | None]) -> list[str | None]:

@@ -30,8 +30,13 @@ def fit_calibration(
     method: str = "auto",
     keep_top_class: bool | Literal["auto"] = "auto",
     classes: tuple[str, ...] = (),
+    *,
+    enriched: bool = False,
 ) -> Calibration:
-    """Fit on the rows that have a label and a weight, of which there must be at least one."""
+    """Fit on the rows that have a label and a weight, of which there must be at least one.
+
+    `enriched` says that the model also learned from chosen rows, among which rare outcomes are common.
+    """
     used = (codes != UNKNOWN) & (weights > 0)
     z, codes, w = np.ascontiguousarray(logits[used], np.float64), codes[used], weights[used].astype(np.float64)
     w = w / w.max()
@@ -39,10 +44,11 @@ def fit_calibration(
     binary = z.shape[1] == 1
     counts = np.bincount(codes[codes >= 0], minlength=max(z.shape[1], 2))
     candidates = _candidates(method, binary, counts, partial=bool((codes < 0).any()))
-    if method == "auto" and binary and counts.min() < TOO_FEW_TO_COMPARE:
+    shifted = enriched and np.sort(counts)[-2] > 0
+    if method == "auto" and binary and counts.min() < TOO_FEW_TO_COMPARE and not shifted:
         expected = both_sides(uncalibrated(z))[:, counts.argmin()].sum()
         candidates = candidates if expected >= MANY_EXPECTED else ["identity"]
-    if effective_rows(w) < UNEVEN_WEIGHTS * len(w):
+    if shifted or effective_rows(w) < UNEVEN_WEIGHTS * len(w):
         # Uneven sampling moves the intercept, and leaves too few effective rows for a comparison to show it.
         candidates = [name for name in candidates if name not in WITHOUT_INTERCEPT] or candidates
     folds = stratified_folds(codes)

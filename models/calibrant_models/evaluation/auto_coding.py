@@ -22,6 +22,7 @@ class Point:
     accepted: float  # as a share of all reports
     precision: float  # of those accepted, in this sample
     precision_low: float  # what it holds to
+    missed: float | None  # for no: the share of the true cases that it accepts as no
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,12 @@ class Acceptance:
 def auto_coding(p: Floats, y: Ints, w: Floats, precision: float) -> dict[str, Acceptance]:
     """A binary variable's yes and no are judged apart, or the many easy noes would cover for the yeses."""
     answers, sureness = both_sides(p).argmax(axis=1), both_sides(p).max(axis=1)
+    cases = float(np.average(y == 1, weights=w))
     sides = {ANY_CLASS: answers >= 0} if p.shape[1] > 1 else {BINARY_CLASSES[code]: answers == code for code in (1, 0)}
     return {
-        side: _acceptance(sureness[rows], (answers == y)[rows], w[rows] / w.sum(), precision)
+        side: _acceptance(
+            sureness[rows], (answers == y)[rows], w[rows] / w.sum(), precision, cases if side == "no" else None
+        )
         for side, rows in sides.items()
     }
 
@@ -45,7 +49,7 @@ def as_rule(sides: dict[str, Acceptance]) -> Rule | None:
     return Rule(min_probability=thresholds.get(ANY_CLASS, thresholds)) if thresholds else None
 
 
-def _acceptance(sureness: Floats, right: Bools, shares: Floats, goal: float) -> Acceptance:
+def _acceptance(sureness: Floats, right: Bools, shares: Floats, goal: float, cases: float | None) -> Acceptance:
     if not len(sureness):
         return Acceptance(None, [])
     levels = np.quantile(sureness, np.arange(STEPS) / STEPS, method="lower")
@@ -54,5 +58,6 @@ def _acceptance(sureness: Floats, right: Bools, shares: Floats, goal: float) -> 
         rows = sureness >= threshold
         n, precision = effective_rows(shares[rows]), float(np.average(right[rows], weights=shares[rows]))
         low = stats.beta.ppf(DOUBT, n * precision, n * (1 - precision) + 1) if precision else 0  # Clopper and Pearson
-        curve.append(Point(float(threshold), float(shares[rows].sum()), precision, float(low)))
+        missed = None if cases is None else float(shares[rows & ~right].sum() / (cases or 1))
+        curve.append(Point(float(threshold), float(shares[rows].sum()), precision, float(low), missed))
     return Acceptance(next((point for point in curve if point.precision_low >= goal), None), curve)

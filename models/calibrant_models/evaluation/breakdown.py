@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration.reliability import reliability, top_label
-from calibrant_models.evaluation.verdicts import TOLERATED_GAP
+from calibrant_models.evaluation.verdicts import TOLERATED_GAP, luck_in_total
 
 CONFUSIONS = 5
-STANDARD_ERRORS = 3
-LEAST_ROWS = 30  # for a group to be called off
+SMALL_GROUP = 30  # rows; with fewer, only a gross fault shows
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,13 @@ class ClassFigures(Rates):
 
 @dataclass(frozen=True)
 class GroupFigures(Rates):
-    rank: int  # 1 is the worst
     off: bool
+    rank: int = 0  # 1 is the worst
 
     @property
-    def excess(self) -> float:
-        return self.ece - self.ece_noise_floor
+    def badness(self) -> tuple[bool, float]:
+        """Groups that are off come first, as a small one can show a large gap by luck."""
+        return self.off, self.ece - self.ece_noise_floor
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,14 @@ def confusions(classes: Sequence[str], p: Floats, y: Ints) -> list[Confusion]:
 
 
 def by_group(names: Sequence[str], p: Floats, y: Ints, w: Floats) -> dict[str, GroupFigures]:
-    """In their natural order. Groups that are off rank first, as a small one can show a large gap by luck."""
+    """In their natural order."""
     member, (forecast, hit), found = np.array(names), top_label(p, y), {}
     for name in sorted(set(names), key=natural_key):
         own = forecast[rows := member == name], hit[rows], w[rows]
-        found[name] = (int(rows.sum()), _rates(*own), _is_off(*own))
-    worst_first = sorted(found, key=lambda name: (not found[name][2], found[name][1][3] - found[name][1][2]))
-    return {name: GroupFigures(n, *rates, worst_first.index(name) + 1, off) for name, (n, rates, off) in found.items()}
+        found[name] = GroupFigures(int(rows.sum()), *_rates(*own), _is_off(*own))
+    worst_first = sorted(found, key=lambda name: found[name].badness, reverse=True)
+    ranks = {name: rank for rank, name in enumerate(worst_first, 1)}
+    return {name: replace(figures, rank=ranks[name]) for name, figures in found.items()}
 
 
 def natural_key(name: str) -> list[tuple[float, str]]:
@@ -86,9 +87,9 @@ def natural_key(name: str) -> list[tuple[float, str]]:
 def _is_off(forecast: Floats, hit: Floats, w: Floats) -> bool:
     """In its total, or grossly in its ECE. The bar is high, as among hundreds of groups some are unlucky."""
     binned, share = reliability(forecast, hit, w), w / w.sum()
-    luck = STANDARD_ERRORS * np.sqrt(share**2 @ (forecast * (1 - forecast))) + max(2 * share.max(), TOLERATED_GAP / 2)
+    luck = luck_in_total(forecast, w) + max(2 * share.max(), TOLERATED_GAP / 2)
     gross = binned.ece > 3 * binned.noise_floor + luck / 2
-    return bool(len(w) >= LEAST_ROWS and (abs(share @ (hit - forecast)) > luck or gross))
+    return bool(abs(share @ (hit - forecast)) > luck or gross)
 
 
 def _rates(forecast: Floats, hit: Floats, w: Floats) -> tuple[float, float, float, float]:

@@ -10,6 +10,7 @@ from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration.reliability import effective_rows
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import Sample, unseen_sample
+from calibrant_models.evaluation.verdicts import too_few
 from calibrant_models.outcomes import both_sides, label_losses
 from calibrant_models.policy import Rule
 from calibrant_models.progress import Progress, silent
@@ -92,7 +93,7 @@ def compare_variable(old: Floats, new: Floats, y: Ints, w: Floats, rule: Rule | 
         cost = _paired(table[first, y], table[second, y], share)
     if len(np.unique(y)) > 1:
         auc = _paired(_auc_terms(old, y, share), _auc_terms(new, y, share), share)
-    enough = effective_rows(w) >= LEAST_ROWS and np.sort(np.bincount(y, minlength=2))[-2] >= LEAST_OF_AN_OUTCOME
+    enough = not too_few(y, w, LEAST_ROWS, LEAST_OF_AN_OUTCOME)
     better, worse = enough and log_loss.high < 0, enough and log_loss.low > 0
     changed = float(share @ (first != second))
     return VariableComparison(

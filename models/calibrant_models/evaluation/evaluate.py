@@ -19,7 +19,7 @@ from calibrant_models.evaluation.diagnostics import cord_note, doubtful_labels
 from calibrant_models.evaluation.figures import Figures, mean, measure
 from calibrant_models.evaluation.samples import Sample, unseen_sample
 from calibrant_models.evaluation.teacher import TeacherFigures
-from calibrant_models.evaluation.verdicts import Judgement, judge
+from calibrant_models.evaluation.verdicts import LEAST_ROWS, Judgement, judge
 from calibrant_models.policy import Policy, Rule
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.cells import parse_text
@@ -31,6 +31,7 @@ from calibrant_models.schema import name_key
 from calibrant_models.scoring.model import Model
 from calibrant_models.stored import readable_json
 
+GROSS_GAP = 0.1
 PERIODS = {"year": "%Y", "month": "%Y-%m"}
 RANDOM_SAMPLING = "There are no sampling weights, so the rows are assumed to be a random sample."
 
@@ -142,6 +143,17 @@ def evaluate(bundle: Bundle, sample: Sample, options: EvaluationOptions, notes: 
             variables[name] = _variable(bundle, name, sample, rows, codes[rows], options)
     if absent := [name for name in bundle.schema.variables if name not in variables]:
         notes = [*notes, f"These variables have no labels here, and so no figures: {', '.join(absent)}."]
+    for name, each in variables.items():
+        if (
+            each.verdict == "too few labels to tell"
+            and each.n >= LEAST_ROWS
+            and each.ece > each.ece_noise_floor + GROSS_GAP
+        ):
+            forecast = f"{name} was forecast at {each.mean_forecast:.1%} and came true in {each.observed_rate:.1%}"
+            notes = [
+                *notes,
+                f"Even so few labels are at odds with the bundle: {forecast}. Check them, and their sampling.",
+            ]
     binary = [figures for figures in variables.values() if figures.kind == "binary"]
     return Evaluation(
         bundle=bundle.id,

@@ -36,7 +36,7 @@ def judge(classes: Sequence[str], p: Floats, y: Ints, w: Floats) -> Judgement:
     off = [
         name
         for k, name in enumerate(classes)
-        if hits[:, k].sum() >= LEAST_OF_AN_OUTCOME and _is_off(p[:, k], hits[:, k], w)
+        if max(hits[:, k].sum(), p[:, k].sum()) >= LEAST_OF_AN_OUTCOME and _is_off(p[:, k], hits[:, k], w)
     ]
     vague = (skill or 0) < LEAST_SKILL
     return Judgement(_verdict(p, y, w, bool(off), vague), off, vague, skill, float(np.bincount(y, w).max() / w.sum()))
@@ -44,11 +44,16 @@ def judge(classes: Sequence[str], p: Floats, y: Ints, w: Floats) -> Judgement:
 
 def standing(binned: Reliability, y: Ints, w: Floats) -> Standing:
     """Of the ECE alone. A sample that could not have shown a fault does not get the benefit of the doubt."""
-    if _too_few(y, w):
+    if too_few(y, w):
         return "too few labels to tell"
     if binned.ece > 2 * binned.noise_floor:
         return "above its floor"
     return "near its floor" if binned.noise_floor <= HIGHEST_FLOOR else "too few labels to tell"
+
+
+def luck_in_total(forecast: Floats, w: Floats) -> float:
+    """Three standard errors of the observed rate, if the forecasts are true."""
+    return float(3 * np.sqrt(w**2 @ (forecast * (1 - forecast))) / w.sum())
 
 
 def _is_off(forecast: Floats, hit: Floats, w: Floats) -> bool:
@@ -56,16 +61,16 @@ def _is_off(forecast: Floats, hit: Floats, w: Floats) -> bool:
     binned, rate = reliability(forecast, hit, w), float(np.average(hit, weights=w))
     tolerated = min(TOLERATED_GAP, TOLERATED_SHARE * min(rate, 1 - rate))
     # With few bins in use, luck alone often doubles the floor. It seldom adds three standard errors of the total.
-    luck = 3 * np.sqrt((w**2 @ (forecast * (1 - forecast))) / w.sum() ** 2)
+    luck = luck_in_total(forecast, w)
     return binned.ece > max(2 * binned.noise_floor, binned.noise_floor + tolerated, luck)
 
 
-def _too_few(y: Ints, w: Floats) -> bool:
-    return bool(effective_rows(w) < LEAST_ROWS or np.sort(np.bincount(y, minlength=2))[-2] < LEAST_OF_AN_OUTCOME)
+def too_few(y: Ints, w: Floats, rows: int = LEAST_ROWS, of_an_outcome: int = LEAST_OF_AN_OUTCOME) -> bool:
+    return bool(effective_rows(w) < rows or np.sort(np.bincount(y, minlength=2))[-2] < of_an_outcome)
 
 
 def _verdict(p: Floats, y: Ints, w: Floats, class_is_off: bool, vague: bool) -> Verdict:
-    if _too_few(y, w):
+    if too_few(y, w):
         return "too few labels to tell"
     if class_is_off or _is_off(*top_label(p, y), w):
         return "miscalibrated"

@@ -112,12 +112,12 @@ def read_in_memory(given: Any, ids: Iterable[object] | None, columns: Columns, k
     """In pieces, of which there is at least one."""
     if isinstance(given, str | bytes):
         raise UserError(f"score takes a list of texts, not the single text {given[:40]!r}. Put it in a list.")
-    if not isinstance(given, Mapping | pa.RecordBatchReader) and not hasattr(given, "columns"):
+    if not isinstance(given, Mapping | pa.RecordBatchReader | TableSource) and not hasattr(given, "columns"):
         given = _as_list(given)
     if isinstance(given, list) and not (given and all(isinstance(row, Mapping) for row in given)):
         reports = Reports.of(_texts(given), {"id": list(map(str, range(1, len(given) + 1)))}, kept, numbered=True)
     else:
-        table = ReportTable(FrameSource(frame=given), columns, kept)
+        table = ReportTable(given if isinstance(given, TableSource) else FrameSource(frame=given), columns, kept)
         chunks = list(table.table.chunks(table.columns, None))
         reports = table.reports(chunks[0]) if chunks else Reports.of([], {}, kept)
     names = reports.unique_ids if ids is None else _ids(ids, len(reports.texts))

@@ -11,7 +11,8 @@ from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.errors import UserError
 from calibrant_models.lineage import TableRecord, Use
 from calibrant_models.outcomes import UNKNOWN
-from calibrant_models.reports.cells import LabelParser, parse_weight
+from calibrant_models.reports.audits import REVIEW_DRAW, REVIEW_WEIGHT, audit_shares
+from calibrant_models.reports.cells import LabelParser
 from calibrant_models.reports.parser import Reports
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
@@ -19,7 +20,6 @@ from calibrant_models.reports.table import Chunk
 from calibrant_models.schema import Schema
 
 T = TypeVar("T")
-REVIEW_WEIGHT = "review_weight"
 
 
 class NoLabels(UserError):
@@ -71,13 +71,40 @@ def label_columns(source: ReportTable, schema: Schema) -> dict[str, str]:
 def read_labelled(
     source: ReportTable, schema: Schema, further: Sequence[str] = (), *, need_labels: bool = True
 ) -> Labelled:
+    return read_together([source], schema, further, need_labels=need_labels)
+
+
+def read_together(
+    sources: Sequence[ReportTable], schema: Schema, further: Sequence[str] = (), *, need_labels: bool = True
+) -> Labelled:
+    """As one table."""
+    each, place = (
+        [_read(source, schema, further, need_labels) for source in sources],
+        places([s.table.source for s in sources]),
+    )
+    if len({data.weighted for data in each}) > 1:
+        raise UserError(f"Of {place}, only some have the sampling weights {schema.columns.weight!r}. Give each them.")
+    data = each[0] if len(each) == 1 else _joined(each)
+    labelled = (data.labels != UNKNOWN).any(axis=1)
+    if any(chunk.table.find(REVIEW_WEIGHT) for chunk in data.chunks):
+        shares = audit_shares(data.chunks, labelled)
+        note = f"{(shares == 0).sum():,} rows were chosen by review, not at random, so no figure rests on them."
+        data = replace(data, weights=data.weights * shares, notes=(*data.notes, note))
+    if need_labels and not data.weights[labelled].any():
+        raise NoLabels(f"{place} has no labelled row with a weight above 0. Label some random rows.")
+    return data
+
+
+def _read(source: ReportTable, schema: Schema, further: Sequence[str], need_labels: bool) -> Labelled:
     table, columns = source.table, label_columns(source, schema)
-    if need_labels:
-        _require_labels(source, schema)
-    review = table.find(REVIEW_WEIGHT)
-    chunk = table.whole([*source.columns, *columns.values(), *further, *filter(None, [review])])
-    reports, notes = source.reports(chunk), list(source.notes)
-    labels = np.full((len(chunk.numbers), len(schema.variables)), UNKNOWN, np.int64)
+    if need_labels and not columns:
+        table.require(schema.label_column(next(iter(schema.variables))), "Add the labels of at least one variable.")
+    others = [
+        *(table.require(name, "Add it.") for name in further),
+        *filter(None, map(table.find, (REVIEW_WEIGHT, REVIEW_DRAW))),
+    ]
+    chunk = table.whole([*source.columns, *columns.values(), *others])
+    reports, labels = source.reports(chunk), np.full((len(chunk.numbers), len(schema.variables)), UNKNOWN, np.int64)
     for at, (name, variable) in enumerate(schema.variables.items()):
         if name in columns:
             labels[:, at] = chunk.parse(columns[name], LabelParser(name, variable))
@@ -87,61 +114,24 @@ def read_labelled(
         weights = np.array(reports.fields[schema.columns.weight].to_numpy(), np.float64)
         if (blank := np.isnan(weights) & (labels != UNKNOWN).any(axis=1)).any():
             raise chunk.error(int(blank.argmax()), weight_column, "is no weight. Give each labelled row one")
-        weights = np.nan_to_num(weights)
-    if review:
-        chosen = _audit_weights(chunk) == 0
-        weights[chosen] = 0
-        notes.append(f"{chosen.sum():,} rows were chosen by review, not at random, so no figure rests on them.")
-    data = Labelled(reports, labels, weights, weight_column is not None, (chunk,), tuple(notes))
-    return _checked(data) if need_labels else data
+    return Labelled(reports, labels, np.nan_to_num(weights), weight_column is not None, (chunk,), tuple(source.notes))
 
 
-def read_together(sources: Sequence[ReportTable], schema: Schema, further: Sequence[str] = ()) -> Labelled:
-    """As one table. A sheet's audit rows count for the reports that they stand for, beside those of other sheets."""
-    each = []
-    for source in sources:
-        _require_labels(source, schema)
-        own = [source.table.require(name, "Each table needs it.") for name in further]
-        each.append(read_labelled(source, schema, own, need_labels=False))
-    if len(each) == 1:
-        return _checked(each[0])
-    audits = np.concatenate([_audit_weights(data.chunks[0]) for data in each])
-    shares = np.where(audits > 0, audits / (audits[audits > 0].mean() if (audits > 0).any() else 1), 1)
+def _joined(each: Sequence[Labelled]) -> Labelled:
     fields = pa.concat_tables(data.reports.fields for data in each)
     ids = pa.array([id_ for data in each for id_ in data.reports.unique_ids], pa.string())
-    joined = Labelled(
+    return Labelled(
         Reports([text for data in each for text in data.reports.texts], fields.set_column(0, "id", ids)),
         np.vstack([data.labels for data in each]),
-        np.concatenate([data.weights for data in each]) * shares,
-        all(data.weighted for data in each),
+        np.concatenate([data.weights for data in each]),
+        each[0].weighted,
         tuple(data.chunks[0] for data in each),
-        tuple(f"{data.chunks[0].table.source.path}: {note}" for data in each for note in data.notes),
+        tuple(f"{data.name}: {note}" for data in each for note in data.notes),
     )
-    return _checked(joined)
 
 
 def places(sources: Sequence[TableSource]) -> str:
     return " + ".join(str(source.path) for source in sources)
-
-
-def _require_labels(source: ReportTable, schema: Schema) -> None:
-    if not label_columns(source, schema):
-        source.table.require(
-            schema.label_column(next(iter(schema.variables))), "Add the labels of at least one variable."
-        )
-
-
-def _audit_weights(chunk: Chunk) -> Floats:
-    """NaN for a row that is from no review sheet."""
-    column = chunk.table.find(REVIEW_WEIGHT)
-    return np.array(chunk.parse_written(column, parse_weight) if column else [None] * len(chunk.numbers), np.float64)
-
-
-def _checked(data: Labelled) -> Labelled:
-    if not data.weights[(data.labels != UNKNOWN).any(axis=1)].any():
-        place = places([chunk.table.source for chunk in data.chunks])
-        raise NoLabels(f"{place} has no labelled row with a weight above 0. Label some random rows.")
-    return data
 
 
 def current_rows(ids: Sequence[object], versions: Floats, placeholders: Bools) -> Ints:

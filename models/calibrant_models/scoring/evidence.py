@@ -23,7 +23,9 @@ def find_evidence(
     spans, p = bundle.schema.spans, bundle.probabilities(encoded.logits)
     usual = bundle.probabilities(bundle.held_out.logits).mean(axis=0)
     likely = (p > np.maximum(usual, 0.5)) | (logit(p) > logit(usual) + LEAST_RISE)
-    supported = {name: likely[:, span.start] | (span.stop - span.start > 1) for name, span in spans.items()}
+    supported = {
+        name: likely[np.arange(len(p)), span.start + p[:, span].argmax(axis=1)] for name, span in spans.items()
+    }
     rows = np.flatnonzero(encoded.ok & np.any(list(supported.values()), axis=0)).tolist()
     found: dict[str, list[str | None]] = {name: [None] * len(texts) for name in spans}
     for start in range(0, len(rows), REPORTS_A_STEP):

@@ -145,7 +145,9 @@ def load_model(
     `threads` limits the cores that it encodes on.
     """
     bundle = load_bundle(Path(path))
-    return open_model(bundle, None if policy is None else read_policy(Path(policy), bundle.schema), backend, threads)
+    return open_model(
+        bundle, None if policy is None else read_policy(Path(policy), bundle.schema, bundle.id), backend, threads
+    )
 
 
 def open_model(bundle: Bundle, policy: Policy | None, backend: str, threads: int | None) -> Model:

@@ -54,19 +54,22 @@ def read_answers(schema: Schema, source: TableSource, normalise: Callable[[str |
             own /= own.sum(axis=1, keepdims=True)
         p[:, schema.spans[name]] = own
     texts = list(map(normalise, reports.parser.texts(chunk)))
-    latest_first = np.flatnonzero(~np.isnan(p).all(axis=1))[::-1]
-    if not len(latest_first):
+    if np.isnan(p).all():
         raise UserError(f"{source.path} has no answers: every probability is empty.")
-    prints, first = np.unique(fingerprints(texts)[latest_first], return_index=True)
+    prints, first, of_row = np.unique(fingerprints(texts), return_index=True, return_inverse=True)
+    latest = np.full((len(prints), schema.width), np.nan)
+    for span in schema.spans.values():  # of rows with one text, the last that has an answer
+        rows = np.flatnonzero(~np.isnan(p[:, span.start]))
+        latest[of_row[rows], span] = p[rows, span]
     names = dict.fromkeys(filter(None, chunk.parse(by, parse_text) if by else ()))
-    rows = latest_first[first]
-    return TeacherAnswers(", ".join(names) or source.path.name, len(p), [texts[row] for row in rows], prints, p[rows])
+    return TeacherAnswers(", ".join(names) or source.path.name, len(p), [texts[row] for row in first], prints, latest)
 
 
 def _open(schema: Schema, source: TableSource) -> ReportTable:
-    """The narrative is in `text`, as `ask` writes it, or else in the schema's own columns."""
+    """The narrative is in the labelled tables' own columns, or else in `text`, as `ask` writes it."""
     plain = replace(source, id_columns=(), text_columns=())
-    if Table(plain, ["text"]).find("text"):
+    table = Table(plain, ["text", *schema.columns.text])
+    if table.find("text") and not all(map(table.find, source.text_columns or schema.columns.text)):
         return ReportTable(plain, Columns(), {}, need_time=False)
     return ReportTable(source, schema.columns, {}, need_time=False)
 

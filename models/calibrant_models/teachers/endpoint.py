@@ -115,7 +115,8 @@ class EndpointTeacher:
             log.info("The endpoint gives no log-probabilities, so each answer is 0 or 1.")
 
     def _count_failure(self, error: Exception) -> None:
-        self._failures += 1
+        """A refusal, or a reply that makes no sense, may be that one report's doing."""
+        self._failures += isinstance(error, openai.OpenAIError) and not isinstance(error, REFUSALS)
         lasting = isinstance(error, openai.APIStatusError) and error.status_code in (401, 403, 404, 405)
         if lasting or self._failures >= MOST_FAILURES:
             raise self._unusable(error) from None
@@ -136,7 +137,7 @@ class EndpointTeacher:
         elif isinstance(error, openai.APIConnectionError):
             cause = "times out" if isinstance(error, openai.APITimeoutError) else "cannot be reached"
         else:
-            cause = "gives replies that are not among the allowed answers"
+            cause = "does not answer as such an endpoint does"
         return UserError(
             f"The teacher at {self._url} {cause}. Check the URL, which usually ends in /v1, --model, and the key in "
             f"{KEY_VARIABLE}. The answers so far are kept, and the same command goes on from them."

@@ -18,26 +18,38 @@ from calibrant_models.training.targets import Targets
 LEAST_GROUPS, LEAST_ROWS_A_GROUP = 2, 5
 
 
-def calibrate_variable(variable: Variable, logits: Floats, codes: Ints, weights: Floats) -> Calibration:
-    return fit_calibration(logits, codes, weights, variable.calibrator, variable.keep_top_class, variable.classes)
+def calibrate_variable(
+    variable: Variable, logits: Floats, codes: Ints, weights: Floats, *, enriched: bool = False
+) -> Calibration:
+    return fit_calibration(
+        logits, codes, weights, variable.calibrator, variable.keep_top_class, variable.classes, enriched=enriched
+    )
 
 
-def calibrate(schema: Schema, logits: Floats, labels: Ints, weights: Floats) -> dict[str, Calibration]:
+def calibrate(
+    schema: Schema, logits: Floats, labels: Ints, weights: Floats, *, enriched: bool = False
+) -> dict[str, Calibration]:
     calibrations = {}
     for (name, variable), codes in zip(schema.variables.items(), labels.T, strict=True):
         if not weights[codes != UNKNOWN].any():
             raise UserError(f"No calibration row has a label for {name}. Label more random rows, or drop the variable.")
-        calibrations[name] = calibrate_variable(variable, logits[:, schema.spans[name]], codes, weights)
+        calibrations[name] = calibrate_variable(
+            variable, logits[:, schema.spans[name]], codes, weights, enriched=enriched
+        )
     return calibrations
 
 
-def cross_fit(variable: Variable, logits: Floats, codes: Ints, weights: Floats, groups: Ints) -> Floats:
+def cross_fit(
+    variable: Variable, logits: Floats, codes: Ints, weights: Floats, groups: Ints, *, enriched: bool = False
+) -> Floats:
     """Each labelled row's probabilities from a map that was fitted without it, or any row of its group."""
     rows = np.flatnonzero((codes != UNKNOWN) & (weights > 0))
     p, folds = uncalibrated(logits), group_folds(groups[rows], FOLDS, 0)
     for each in np.unique(folds) if folds.any() else ():
         fit, held = rows[folds != each], rows[folds == each]
-        p[held] = calibrate_variable(variable, logits[fit], codes[fit], weights[fit]).apply(logits[held])
+        p[held] = calibrate_variable(variable, logits[fit], codes[fit], weights[fit], enriched=enriched).apply(
+            logits[held]
+        )
     return p
 
 

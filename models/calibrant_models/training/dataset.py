@@ -34,6 +34,7 @@ class Dataset:
     tokens: Tokens
     parts: Parts
     notes: list[str]
+    has_chosen_rows: bool
 
 
 def read_dataset(
@@ -77,6 +78,7 @@ def read_dataset(
         times=_times(data) if by_time else None,
     )
     conflicts = conflict_notes(schema, data.reports.ids, texts, data.labels)
+    chosen = bool((usable & (data.weights == 0)).any())
     data = data.each_id_once(tokens.status == Status.PLACEHOLDER)  # after the split, as earlier versions may train
     notes = [
         *data.notes,
@@ -89,7 +91,7 @@ def read_dataset(
         notes.append(f"{share:.0%} of the texts are not in English. {MULTILINGUAL_ENCODER} would read them better.")
     if not data.weighted:
         notes.append(RANDOM_SAMPLING)
-    return Dataset(table.learned_columns(), data, texts, table.kept, tokens, parts, notes)
+    return Dataset(table.learned_columns(), data, texts, table.kept, tokens, parts, notes, chosen)
 
 
 def shared_variables(schema: Schema, teacher: Bundle) -> list[str]:

@@ -25,6 +25,7 @@ from calibrant_models.training.parts import Part
 from calibrant_models.training.targets import Examples, Loss, Targets
 from calibrant_models.training.teaching import Teaching
 
+MOST_REPEATS = 3
 ANSWERS_TO_VALIDATE = 20  # one in so many
 LABEL_SHARE = 0.5  # of a student's target; the rest is the teacher's probability
 
@@ -95,7 +96,11 @@ class Recipes:
 
     def _labelled_rows(self, part: Part) -> Ints:
         rows = self.dataset.parts.rows(part)
-        return rows[:0] if self.teaching and not self.teaching.from_labels else rows
+        if not self.teaching:
+            return rows
+        # Alone, a small table would get more epochs. Its rows are repeated, so that a teacher takes none from them.
+        repeats = np.clip(1 + len(self.teaching.texts) // len(rows), 1, MOST_REPEATS) if part == Part.TRAIN else 1
+        return np.tile(rows, repeats if self.teaching.from_labels else 0)
 
     def _answered_rows(self, part: Part) -> Ints:
         rows = np.arange(len(self.teaching.texts) if self.teaching else 0)

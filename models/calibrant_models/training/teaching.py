@@ -30,7 +30,7 @@ LEAST_ANSWERS = 50
 MOST_TO_JUDGE = 5000  # answers, and labels
 SUREST = 1e-4
 MOST_ENRICHED = 3  # times its prevalence, that a class may be common among the reports that a teacher read
-CLEARLY_FEWER = 0.75  # pairs ranked wrongly, for labels to be preferred to a teacher who beats chance
+EVEN_AT = 550  # labels. With fewer, the encoder can learn less from them than word counts do
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _judge(direct: Floats, imitation: Floats, by_labels: Floats | None, y: Ints)
     if by_labels is None or not beats_chance(by_labels, y):
         return "taught"
     taught, labelled = (1 - (macro_auc(each, y, np.ones(len(y))) or 0) for each in (imitation, by_labels))
-    return "the labels teach more" if labelled < CLEARLY_FEWER * taught - 0.01 else "taught"
+    return "the labels teach more" if labelled < min(len(y) / EVEN_AT, 1) * taught - 3 / len(y) else "taught"
 
 
 def _at_plausible_rates(p: Floats, codes: Ints) -> Floats:

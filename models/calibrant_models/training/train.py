@@ -164,7 +164,8 @@ def _calibrate(
     data, parts, logits, rows = dataset.data, dataset.parts, trained.fitted.logits, trained.fitted.calibration_rows
     test, trained_on, labels = parts.rows(Part.TEST), parts.rows(Part.TRAIN, Part.VALIDATION), data.labels.copy()
     labels[np.ix_(trained_on, np.isin(list(schema.variables), trained.learned_labels))] = UNKNOWN
-    calibrations = calibrate(schema, logits[rows], labels[rows], data.weights[rows])
+    enriched = dataset.has_chosen_rows
+    calibrations = calibrate(schema, logits[rows], labels[rows], data.weights[rows], enriched=enriched)
     honest = np.r_[np.setdiff1d(rows, trained_on) if trained.learned_labels else rows, test]
     honest = honest[data.weights[honest] > 0]
     held_out = HeldOut.sample(logits[honest], data.weights[honest], float(np.mean(dataset.tokens.status != Status.OK)))
@@ -190,7 +191,10 @@ def _calibrate(
     sample = Sample(data.reports.ids, logits, labels, weights, data.name)
     if not len(test):
         each = zip(schema.variables.values(), schema.spans.values(), labels.T, strict=True)
-        p = [cross_fit(variable, logits[:, span], codes, weights, parts.groups) for variable, span, codes in each]
+        p = [
+            cross_fit(variable, logits[:, span], codes, weights, parts.groups, enriched=enriched)
+            for variable, span, codes in each
+        ]
         sample = replace(sample, cross_fitted=np.hstack(p))
         notes.append(
             "The figures are cross-fitted: each label is judged by a head and a map that were fitted without it."

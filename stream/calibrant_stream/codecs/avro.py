@@ -1,8 +1,12 @@
-"""Calibrated records in Avro. Their schema follows from their card, so the sink and the monitor need no registry."""
+"""Avro: reading any writer's records, and writing calibrated ones.
+
+The schema of those follows from their card, so the sink and the monitor need no registry.
+"""
 
 import io
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,6 +14,7 @@ import fastavro
 import pyarrow as pa
 
 from calibrant_models.reports.kept import TIMESTAMP
+from calibrant_stream.codecs import connect
 
 AVRO_TYPES: dict[pa.DataType, Any] = {
     pa.string(): "string",
@@ -19,6 +24,46 @@ AVRO_TYPES: dict[pa.DataType, Any] = {
     TIMESTAMP: {"type": "long", "logicalType": "timestamp-micros"},
 }
 CLASSES = {"type": "map", "values": "double"}  # its keys, unlike Avro's names, may be any text
+
+
+TIME_UNITS = (
+    connect.TIME_UNITS
+    | {"date": connect.DAY}
+    | {
+        f"{zone}timestamp-{name}": unit
+        for zone in ("", "local-")
+        for name, unit in (
+            ("millis", connect.MILLISECOND),
+            ("micros", connect.MICROSECOND),
+            ("nanos", connect.NANOSECOND),
+        )
+    }
+)
+# fastavro's own readers know nothing of Debezium's types, and fail a whole record for one value in any field.
+_READERS: dict[str, Any] = fastavro.read.LOGICAL_READERS
+_READERS |= {
+    **dict.fromkeys(
+        ("int-counted", "long-counted"), lambda count, schema, _: connect.since_1970(count, schema["unit"])
+    ),
+    **dict.fromkeys(
+        ("bytes-scaled", "fixed-scaled"), lambda value, schema, _: {"value": value, "scale": schema.get("scale", 0)}
+    ),
+}
+
+
+def avro_reader(schemas: Sequence[str]) -> Callable[[bytes], Any]:
+    """For records of the last schema, which may name the types of those before it."""
+    named: dict[str, Any] = {}
+    for text in schemas:
+        parsed = fastavro.parse_schema(json.loads(text, object_hook=_with_own_types), named, _ignore_default_error=True)
+    return lambda value: fastavro.schemaless_reader(io.BytesIO(value), parsed)
+
+
+def _with_own_types(part: dict[str, Any]) -> dict[str, Any]:
+    name = str(part.pop("logicalType", None) or part.get("connect.name"))
+    if name in TIME_UNITS and part.get("type") in ("int", "long"):
+        return part | {"logicalType": "counted", "unit": TIME_UNITS[name]}
+    return part | {"logicalType": "scaled"} if name == "decimal" else part
 
 
 def avro_name(name: str) -> str:

@@ -1,10 +1,8 @@
 """The envelopes of Kafka Connect's JsonConverter and of Debezium, and their logical types."""
 
 import base64
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -14,8 +12,15 @@ from calibrant_models.reports.times import EPOCH
 from calibrant_stream.codecs.records import Fields, parse_object
 
 DAY, MILLISECOND, MICROSECOND, NANOSECOND = 86_400 * 10**9, 10**6, 10**3, 1  # in nanoseconds
-# Without a schema the size of a count tells its unit, from 1980 on. Milliseconds are read in every format.
-USUAL_COUNTS = {DAY: (3652, 10**5), MICROSECOND: (32 * 10**13, 10**16), NANOSECOND: (32 * 10**16, 10**19)}
+TIME_UNITS = {
+    "org.apache.kafka.connect.data.Date": DAY,
+    "org.apache.kafka.connect.data.Timestamp": MILLISECOND,
+    "io.debezium.time.Date": DAY,
+    "io.debezium.time.Timestamp": MILLISECOND,
+    "io.debezium.time.MicroTimestamp": MICROSECOND,
+    "io.debezium.time.NanoTimestamp": NANOSECOND,
+}
+FROM_1980 = 3652 * DAY  # from then on, the size of a count tells its unit
 CONNECT_TYPES = {pa.float64(): "double", pa.int64(): "int64", pa.bool_(): "boolean"}
 
 
@@ -48,9 +53,11 @@ def changed_row(event: Fields) -> Fields | None:
 def counted_time(cell: Any) -> Any:
     """A time that lost its logical type with its schema."""
     count = int(cell) if isinstance(cell, str) and cell.isascii() and cell.isdigit() and len(cell) < 20 else cell
-    for unit, (least, most) in USUAL_COUNTS.items() if type(count) is int else ():
-        if least <= count < most and (time := _since_1970(unit, count)).year <= datetime.now(UTC).year + 1:
-            return time
+    if type(count) is int:
+        latest = (datetime.now(UTC) - EPOCH).days * DAY + 730 * DAY
+        for unit in (DAY, MILLISECOND, MICROSECOND, NANOSECOND):
+            if FROM_1980 <= count * unit < latest:
+                return since_1970(count, unit)
     return cell
 
 
@@ -59,7 +66,7 @@ def self_described(cell: Any) -> Any:
     if isinstance(cell, dict):
         try:
             if {"scale", "value"} <= cell.keys() <= {"scale", "value", "precision"}:
-                return _decimal(cell["value"], cell["scale"])
+                return decimal(cell["value"], cell["scale"])
             if cell.keys() == {"year", "month", "day"}:
                 return datetime(cell["year"], cell["month"], cell["day"], tzinfo=UTC)
         except (ArithmeticError, TypeError, ValueError):
@@ -93,12 +100,9 @@ def _typed(value: Any, schema: dict[str, Any]) -> Any:
     if value is None:
         return None
     if (name := schema.get("name")) == "org.apache.kafka.connect.data.Decimal":
-        return _decimal(value, schema["parameters"]["scale"])
-    if name in TIMES:
-        try:
-            return TIMES[name](value)
-        except OverflowError:  # as PostgreSQL's infinity does, perhaps in a column that is not read
-            return value
+        return decimal(value, schema["parameters"]["scale"])
+    if name in TIME_UNITS:
+        return since_1970(value, TIME_UNITS[name])
     if schema.get("type") == "struct":
         return value | {
             each["field"]: _typed(value[each["field"]], each) for each in schema["fields"] if each["field"] in value
@@ -106,7 +110,7 @@ def _typed(value: Any, schema: dict[str, Any]) -> Any:
     return [_typed(each, schema["items"]) for each in value] if schema.get("type") == "array" else value
 
 
-def _decimal(value: Any, scale: Any) -> Decimal:
+def decimal(value: Any, scale: Any) -> Decimal:
     if isinstance(value, int | float):  # decimal.format = NUMERIC
         return Decimal(str(value))
     content = base64.b64decode(value, validate=True) if isinstance(value, str) else value
@@ -115,15 +119,9 @@ def _decimal(value: Any, scale: Any) -> Decimal:
     return Decimal(f"{int.from_bytes(content, signed=True)}e{-int(scale)}")
 
 
-def _since_1970(unit: int, count: int) -> datetime:
-    return EPOCH + timedelta(microseconds=int(count) * unit // MICROSECOND)
-
-
-TIMES: dict[str, Callable[[int], datetime]] = {
-    "org.apache.kafka.connect.data.Date": partial(_since_1970, DAY),
-    "org.apache.kafka.connect.data.Timestamp": partial(_since_1970, MILLISECOND),
-    "io.debezium.time.Date": partial(_since_1970, DAY),
-    "io.debezium.time.Timestamp": partial(_since_1970, MILLISECOND),
-    "io.debezium.time.MicroTimestamp": partial(_since_1970, MICROSECOND),
-    "io.debezium.time.NanoTimestamp": partial(_since_1970, NANOSECOND),
-}
+def since_1970(count: int, unit: int) -> datetime | str:
+    """PostgreSQL's infinity is no time, but may stand in a column that is not read."""
+    try:
+        return EPOCH + timedelta(microseconds=int(count) * unit // MICROSECOND)
+    except OverflowError:
+        return "out of range"

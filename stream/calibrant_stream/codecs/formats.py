@@ -31,6 +31,7 @@ class Decoder:
 
     def __init__(self, kafka: Kafka, topic: Literal["narratives", "labels"]) -> None:
         self.format, self._topic, self._paths = getattr(kafka.formats, topic), topic, kafka.fields
+        self._reads_envelopes = any(path.split(".")[0] in ("after", "payload") for path in kafka.fields.values())
         self._registry = _registry(kafka) if self.format == "registry" else None
 
     def is_prepared(self, values: Sequence[bytes | None]) -> bool:
@@ -43,7 +44,11 @@ class Decoder:
 
     def decode(self, value: bytes) -> Fields | None:
         """None for a delete."""
-        if (row := self._row(value)) is None or (self.format == "json" and not self._paths):
+        try:
+            row = self._row(value)
+        except RecursionError:
+            raise BadCell("the record's Connect schema is nested too deeply") from None
+        if row is None or (self.format == "json" and not self._paths):
             return row
         fields = dict(row)
         for name, path in self._paths.items():
@@ -55,7 +60,7 @@ class Decoder:
 
     def reason(self, problem: BadCell, fields: Fields) -> str:
         """Why the fields were refused, in the terms of the record and the config."""
-        if (found := _json_format(fields)) != "json" and not self._paths:
+        if (found := _json_format(fields)) != "json" and not self._reads_envelopes:
             return str(self._other_format(found))
         if not isinstance(problem, BadField):
             return str(problem)

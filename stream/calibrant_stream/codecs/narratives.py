@@ -6,17 +6,18 @@ from typing import Any
 from calibrant_models.card import Card
 from calibrant_models.reports.cells import BadCell, BadField, parse_field
 from calibrant_models.reports.parser import Notation, ReportParser, Reports, input_names, reads_times
+from calibrant_models.reports.times import parse_time
 from calibrant_stream.codecs.connect import counted_time
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.records import Fields
-from calibrant_stream.config import Scorer
+from calibrant_stream.config import InputFormat, Scorer
 
 
 class NarrativeReader:
     """A lone record cannot show how its dates are written, so they are read as the config says, or as in training."""
 
     def __init__(self, card: Card, settings: Scorer) -> None:
-        columns = card.spec.columns
+        columns, self._layout_is_set = card.spec.columns, bool(settings.time_format)
         self._notation = Notation(
             settings.date_order or columns.date_order, settings.time_format or columns.time_format, "point"
         )
@@ -34,13 +35,13 @@ class NarrativeReader:
             except BadCell as problem:
                 reasons[row] = str(problem)
         rows = list(decoded)
-        reports, problems = self.parse(list(decoded.values()), counted_times=decoder.format != "json")
+        reports, problems = self.parse(list(decoded.values()), decoder.format)
         reasons |= {rows[at]: decoder.reason(problem, decoded[rows[at]]) for at, problem in problems.items()}
         return reports, [row for row in rows if row not in reasons], reasons
 
-    def parse(self, fields: Sequence[Fields], *, counted_times: bool = False) -> tuple[Reports, dict[int, BadField]]:
+    def parse(self, fields: Sequence[Fields], form: InputFormat = "json") -> tuple[Reports, dict[int, BadField]]:
         """The reports of the sound records; and for each other, by its place, what is wrong with it."""
-        records, names = _Records(fields, self._notation, counted_times), self._parser.text_columns
+        records, names = _Records(fields, self._notation, form, self._layout_is_set), self._parser.text_columns
         reports = self._parser.parse(records)
         for row, own in enumerate(fields):
             if own.keys().isdisjoint(names):
@@ -51,8 +52,10 @@ class NarrativeReader:
 
 
 class _Records:
-    def __init__(self, fields: Sequence[Fields], notation: Notation, counted_times: bool) -> None:
-        self._fields, self._notation, self._counted_times = fields, notation, counted_times
+    def __init__(self, fields: Sequence[Fields], notation: Notation, form: InputFormat, layout_is_set: bool) -> None:
+        self._fields, self._notation, self._counts = fields, notation, form != "json"
+        # How the training file wrote its times says nothing of how a connector counts them.
+        self._counts_first = form in ("connect", "debezium") and not layout_is_set
         self.problems: dict[int, BadField] = {}
 
     def parse(self, column: str, parser: Callable[[Any], Any]) -> list[Any]:
@@ -67,8 +70,10 @@ class _Records:
 
     def parse_written(self, column: str, parser: Callable[[Any, Any], Any]) -> list[Any]:
         parse = self._notation.applied_to(parser)
-        if not (self._counted_times and reads_times(parser)):
+        if not (self._counts and reads_times(parser)):
             return self.parse(column, parse)
+        if self._counts_first and parser is parse_time:
+            return self.parse(column, lambda cell: parse(counted_time(cell) if isinstance(cell, int) else cell))
 
         def parse_or_count(cell: Any) -> Any:
             try:

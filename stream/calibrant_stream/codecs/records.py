@@ -9,6 +9,7 @@ from calibrant_models.reports.cells import BadCell
 
 Record = ConsumerRecord[bytes, bytes]
 Fields = dict[str, Any]
+FIRST_OFFSET = "calibrant.first_offset"  # a header of a record that was sent back, and of its dead letter
 FRAME_BYTES = 5  # a zero byte, and a schema's id
 MOST_RECORD_BYTES = 1_000_000
 MOST_KEY_BYTES = 4096
@@ -25,7 +26,7 @@ class Origin(NamedTuple):
 
     topic: str
     partition: int
-    offset: int
+    offset: int  # at which it first came, however often it has been sent back since
     key: bytes | None
     cut: bool
 
@@ -59,8 +60,15 @@ def dead_letter(record: Record, reason: str) -> Outgoing:
     facts = {"reason": reason[:1000], "topic": record.topic, "partition": record.partition, "offset": record.offset}
     value = record.value or b""
     headers = [(name, str(fact).encode()) for name, fact in (facts | {"bytes": len(value)}).items()]
+    if (first := first_offset(record)) != record.offset:
+        headers.append((FIRST_OFFSET, b"%d" % first))
     key = record.key or _stand_in_key(record.topic, record.partition, record.offset)
     return Outgoing(key[:MOST_KEY_BYTES], value[:MOST_RECORD_BYTES], headers)
+
+
+def first_offset(record: Record, own: int | None = None) -> int:
+    given = dict(record.headers).get(FIRST_OFFSET) or b""
+    return int(given) if given.isdigit() and len(given) < 20 else record.offset if own is None else own
 
 
 def origin_of(letter: Record) -> Origin | None:
@@ -71,7 +79,12 @@ def origin_of(letter: Record) -> Origin | None:
         whole = int(facts["bytes"]) == size if "bytes" in facts else size < MOST_RECORD_BYTES  # as 0.1.0 wrote them
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
-    return Origin(*where, None if letter.key == _stand_in_key(*where) else letter.key, not whole)
+    return Origin(
+        *where[:2],
+        first_offset(letter, where[2]),
+        None if letter.key == _stand_in_key(*where) else letter.key,
+        not whole,
+    )
 
 
 def _stand_in_key(topic: str, partition: int, offset: int) -> bytes:

@@ -16,19 +16,23 @@ from confluent_kafka.schema_registry import (
     SchemaRegistryError,
     protobuf,  # noqa: F401  importing it loads the well-known types
 )
-from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.schema_registry.serde import SchemaId
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 
 from calibrant_models.errors import UserError
 from calibrant_models.reports.cells import BadCell
-from calibrant_stream.codecs.avro import avro_schema
+from calibrant_stream.codecs.avro import avro_reader, avro_schema
 from calibrant_stream.codecs.records import FRAME_BYTES, Fields, RegistryUnavailable, parse_object
 from calibrant_stream.config import Kafka
 
 Reader = Callable[[bytes], Any]
 REQUEST_WITHIN_S = 5
 NO_SUCH_SCHEMA = 40403
+MOST_ID = 2**31 - 1
+
+
+class NoSuchSchema(LookupError):
+    """The registry is well, and has none of that id."""
 
 
 class Registry:
@@ -52,12 +56,14 @@ class Registry:
 
     def fetch(self, frames: Iterable[bytes]) -> None:
         for frame in frames:
-            with self._asking():
-                try:
-                    self._readers[frame] = self._reader(int.from_bytes(frame))
-                except SchemaRegistryError as error:
-                    if error.error_code != NO_SUCH_SCHEMA:
-                        raise
+            try:
+                self._readers[frame] = self._reader(int.from_bytes(frame))
+            except NoSuchSchema:  # it may yet be registered
+                continue
+            except (RegistryUnavailable, UserError):
+                raise
+            except Exception as error:  # parsers raise all kinds, and waiting would not help
+                self._readers[frame] = partial(_refuse, f"{type(error).__name__}: {error}")
 
     def read(self, value: bytes) -> Fields:
         id_ = int.from_bytes(value[:FRAME_BYTES])
@@ -82,15 +88,27 @@ class Registry:
         return self._frames[columns]
 
     def _reader(self, id_: int) -> Reader:
-        schema = self._client.get_schema(id_, fmt="serialized")
+        if id_ > MOST_ID:
+            raise NoSuchSchema
+        with self._asking():
+            schema = self._client.get_schema(id_, fmt="serialized")
         if schema.schema_type == "JSON":
             return lambda value: parse_object(value[FRAME_BYTES:])
         if schema.schema_type == "PROTOBUF":
             return partial(
                 _read_protobuf, self._protobuf_file(descriptor_pool.DescriptorPool(), f"{id_}.proto", schema)
             )
-        reader: Reader = AvroDeserializer(self._client, schema)  # which fetches the schemas that this one refers to
-        return reader
+        read = avro_reader(list(dict.fromkeys(self._with_references(schema))))
+        return lambda value: read(value[FRAME_BYTES:])
+
+    def _referred(self, reference: Any) -> Schema:
+        with self._asking():
+            return self._client.get_version(reference.subject, reference.version, True, "serialized").schema
+
+    def _with_references(self, schema: Schema) -> Iterator[str]:
+        for reference in schema.references or ():
+            yield from self._with_references(self._referred(reference))
+        yield schema.schema_str
 
     def _protobuf_file(self, pool: descriptor_pool.DescriptorPool, name: str, schema: Schema) -> Any:
         try:
@@ -104,9 +122,8 @@ class Registry:
             ) from None
         references = {each.name: each for each in schema.references or ()}
         for needed in file.dependency:
-            if (reference := references.get(needed)) and not needed.startswith(("google/", "confluent/")):
-                found = self._client.get_version(reference.subject, reference.version, True, "serialized")
-                self._protobuf_file(pool, needed, found.schema)
+            if needed in references and not needed.startswith("google/protobuf/"):
+                self._protobuf_file(pool, needed, self._referred(references[needed]))
             else:
                 _add_well_known(pool, descriptor_pool.Default().FindFileByName(needed))
         file.name = name
@@ -117,6 +134,8 @@ class Registry:
         try:
             yield
         except SchemaRegistryError as error:
+            if error.error_code == NO_SUCH_SCHEMA:
+                raise NoSuchSchema from None
             status = error.http_status_code
             if status >= 500 or status in (408, 429):
                 raise RegistryUnavailable(f"the schema registry {self._url} answers with status {status}") from None
@@ -124,13 +143,15 @@ class Registry:
             if status in (409, 422):
                 remedy = f"The calibrated schema does not suit the subject {self._subject}: {error.error_message}"
             raise UserError(f"The schema registry {self._url} answers with status {status}. {remedy}") from None
-        except UserError:
-            raise
         except Exception as error:  # the client lets its HTTP library's errors through
             advice = ". Set [kafka] schema_registry_ca_file" if _is_untrusted(error) else ""
             raise RegistryUnavailable(
                 f"the schema registry {self._url} fails with {type(error).__name__}{advice}"
             ) from None
+
+
+def _refuse(cause: str, value: bytes) -> None:
+    raise BadCell(f"the record's schema, {int.from_bytes(value[:FRAME_BYTES])}, cannot be used ({cause:.200})")
 
 
 def _is_untrusted(error: BaseException | None) -> bool:

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import orjson
+from aiohttp.http_exceptions import HttpProcessingError
 
 from calibrant_stream.config import ROLES, Role
 from calibrant_stream.runtime.tether import start_tethered, stop_tethered
@@ -68,5 +69,9 @@ def log_as_json(role: str) -> None:
     )  # Faust logs under our subclasses
     # A dropped client's tasks die of the error that the role has reported already.
     logging.getLogger("asyncio").addFilter(lambda record: "was never retrieved" not in record.getMessage())
+    # Of a malformed request aiohttp logs the offending line, which may hold a token or a narrative.
+    logging.getLogger("aiohttp.server").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    )
     # In an outage aiokafka logs each failed attempt, ten times a second. The role reports it once.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)

@@ -135,7 +135,8 @@ def _reports(model: Model, given: Any) -> Reports:
         if not isinstance(fields, dict):
             raise Refusal(422, "a report is a JSON object with its fields", **where(index))
         if fields.keys().isdisjoint(id_columns):
-            fields |= dict.fromkeys(id_columns, hashlib.sha256(repr(sorted(fields.items())).encode()).hexdigest()[:16])
+            plain = sorted((name, cell) for name, cell in fields.items() if not isinstance(cell, list | dict))
+            fields |= dict.fromkeys(id_columns, hashlib.sha256(repr(plain).encode()).hexdigest()[:16])
     reports, problems = NarrativeReader(model.card, Scorer()).parse(listed)
     for index, problem in sorted(problems.items()):
         advice = str(problem).split(". ")[0] + ". Write times like 2021-03-01T08:00:00Z"  # there is no config to set

@@ -207,3 +207,14 @@ def test_a_limit_is_spent_on_rare_variables_and_the_first_sheets_audit_is_among_
     assert len(sheet) == 40 and {row["text"] for row in sheet} <= {row["text"] for row in rows}
     assert sum("cyclist" in row["text"] and not row["review_weight"] for row in sheet) >= 5
     assert sum(row["review_weight"] for row in sheet) == pytest.approx(len(texts))
+
+
+def test_reports_that_are_always_refused_hold_up_no_others_and_texts_are_written_as_they_came(ask):
+    texts, variables = (
+        [f"The van hit car {n}." if n % 3 else f"V1 hit bus {n}." for n in range(90)],
+        'replace = { van = "cargo van" }\n' + ROLLOVER,
+    )
+    with StandIn(lambda request: honest(request) if "cargo van hit" in prompt(request) else (400, {})) as teacher:
+        for _ in range(2):
+            result = ask(*at(teacher), texts=texts, variables=variables)
+            assert "30 answers failed" in result.err and [row["text"] for row in result.rows] == texts

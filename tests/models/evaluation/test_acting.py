@@ -17,7 +17,7 @@ from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models.bundle import load_bundle
 from calibrant_models.calibration.reliability import reliability
 from calibrant_models.evaluation.auto_coding import as_rule, auto_coding
-from calibrant_models.evaluation.breakdown import by_class, confusions, natural_key
+from calibrant_models.evaluation.breakdown import by_class, by_group, confusions, natural_key
 from calibrant_models.evaluation.comparison import compare_variable
 from calibrant_models.evaluation.verdicts import judge
 from calibrant_models.policy import Rule
@@ -200,3 +200,21 @@ def test_train_ends_with_one_screen_and_leaves_doubtful_labels_to_the_report(cli
         "train", "s.toml", tiny.save(LATER[:400], tmp_path / "a.csv"), "--frozen", "--encoder", encoder, "--out", "b"
     )
     assert len(done.out.splitlines()) <= 22 and "and 9 more" in done.out and "likely to be wrong" not in done.err
+
+
+def test_a_small_group_shows_a_gross_fault_and_no_counts_the_cases_that_it_misses():
+    p, y, w = np.full((48, 1), 0.02), np.r_[np.zeros(24, int), np.ones(24, int)], np.ones(48)
+    assert [(each.off, each.rank) for each in by_group(["a"] * 24 + ["b"] * 24, p, y, w).values()] == [
+        (False, 2),
+        (True, 1),
+    ]
+    assert auto_coding(np.full((4000, 1), 0.02), (np.arange(4000) < 80).astype(int), np.ones(4000), 0.95)[
+        "no"
+    ].chosen.missed == pytest.approx(1)
+
+
+def test_a_written_policy_warns_with_another_bundle(cli, bundle, fast_bundle, tmp_path, caplog):
+    cli("evaluate", bundle, tiny.save(LATER, tmp_path / "a.csv"), "--write-policy", "auto.toml")
+    for path, warned in ((bundle, False), (fast_bundle, True)):
+        calibrant.load(path, "auto.toml")
+        assert ("was written for bundle" in caplog.text) == warned

@@ -1,10 +1,16 @@
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import calibrant
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models.bundle import load_bundle
+from calibrant_models.reports.frames import FrameSource
+from calibrant_models.reports.labelled import read_together
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.schema import Schema
+from calibrant_models.teachers.answers import read_answers
 from tests.support import tiny
 
 NAMES = ("rollover", "speeding", "collision")
@@ -102,3 +108,44 @@ def test_several_tables_keep_their_own_columns_and_audit_weights(cli, bundle, en
     tiny.save(reports, tmp_path / "all.csv")
     cli("review", bundle, "all.csv", "--labelled", *tables[:2], "--budget", 2000, "--out", "sheet.csv")
     assert 700 < len((tmp_path / "sheet.csv").read_text().splitlines()) <= 801
+
+
+def test_chosen_rows_do_not_inflate_a_rare_variables_total(encoder, tmp_path):
+    """They were chosen by something that the narratives do not show."""
+    table, rare = synthetic_reports(600, 5).select(["id", "text"]), np.r_[np.arange(450) < 2, np.ones(150, bool)]
+    table = table.append_column("rare", [rare]).append_column("review_weight", [[9] * 450 + [0] * 150])
+    calibrant.train(
+        {"variables": {"rare": {"kind": "binary"}}}, table, tmp_path / "b", frozen=True, encoder=str(encoder)
+    )
+    assert calibrant.load(tmp_path / "b").score(LATER)["rare_calibrated_prob"].to_numpy().mean() < 0.02
+
+
+def test_sheets_of_one_table_make_one_audit_that_passes_over_no_chosen_report(cli, bundle, tmp_path):
+    table = tiny.save(synthetic_reports(1000, 22).select(["id", "time", "site", "text"]), tmp_path / "all.csv")
+    cli("review", bundle, table, "--budget", 310, "--audit", 0.03, "--out", "a.parquet")
+    cli("review", bundle, table, "--budget", 200, "--audit", 1, "--labelled", "a.parquet", "--out", "b.parquet")
+    cli("review", bundle, table, "--budget", 330, "--audit", 1, "--out", "whole.parquet")
+    sheets = [pq.read_table(f"{name}.parquet").drop_columns("rollover") for name in "ab"]
+    tables = [
+        ReportTable(FrameSource(frame=each.append_column("rollover", [[0] * len(each)])), SCHEMA.columns, {})
+        for each in sheets
+    ]
+    data = read_together(tables, SCHEMA)
+    audit = {id_ for id_, weight in zip(data.reports.ids, data.weights, strict=True) if weight}
+    assert set(data.weights.round(9)) == {0, 1} and len(audit) > 270
+    assert audit <= set(pq.read_table("whole.parquet")["id"].to_pylist())
+
+
+def test_answers_may_be_stacked_and_are_matched_by_the_schemas_own_text_columns():
+    schema = Schema(columns={"text": ["title", "text"]}, variables={name: {"kind": "binary"} for name in "ab"})
+    table = pa.table(
+        {"title": ["Crash."] * 2, "text": ["It rolled."] * 2, "a_prob": [0.9, None], "b_prob": [None, 0.2]}
+    )
+    found = read_answers(schema, FrameSource(frame=table), str)
+    assert found.texts == ["Crash. It rolled."] and found.p.tolist() == [[0.9, 0.2]]
+
+
+def test_tables_with_and_without_sampling_weights_are_not_mixed(encoder, tmp_path):
+    spec, table = SPEC | {"columns": {"weight": "site"}}, synthetic_reports(100, 1)
+    with pytest.raises(calibrant.UserError, match="only some have the sampling weights"):
+        calibrant.train(spec, [table, table.drop_columns("site")], tmp_path / "b", frozen=True, encoder=str(encoder))
