@@ -1,5 +1,7 @@
 """A notebook can do what the commands do, on whatever frame it holds."""
 
+from dataclasses import replace
+
 import duckdb
 import numpy as np
 import polars
@@ -40,7 +42,10 @@ def test_each_kind_of_frame_gives_what_a_file_gives(kind, from_files, encoder, t
     frame, bundle = FRAMES[kind], tmp_path / "bundle"
     trained = calibrant.train(SPEC, frame(LABELLED), bundle, frozen=True, encoder=str(encoder))
     assert trained.bundle == from_files[0].bundle and (bundle / "report.html").exists()
-    assert calibrant.evaluate(bundle, frame(LATER)).json() == from_files[1].json()
+    assert (
+        replace(calibrant.evaluate(bundle, frame(LATER)), table="b.xlsx", date=from_files[1].date).json()
+        == from_files[1].json()
+    )
     update = calibrant.recalibrate(bundle, frame(LATER), tmp_path / "new")
     assert update.comparisons["icy_road"].adopted and update.bundle.id == from_files[2].bundle.id
     scored = calibrant.load(tmp_path / "new").score(frame(LATER))

@@ -60,7 +60,7 @@ def test_from_a_table_to_rates_with_no_hand_editing(cli, table, encoder, tmp_pat
     for plot in ("trend.svg", "trend.png", "trend.html"):
         cli("aggregate", "scored.parquet", "--by", "year", "month", "--out", "rates.csv", "--plot", plot)
     assert (tmp_path / "rates.csv").read_text().splitlines()[1].startswith("2025,2025-09,")
-    assert "collision = angle" in (tmp_path / "trend.svg").read_text()
+    assert "collision: angle" in (tmp_path / "trend.svg").read_text()
 
 
 def test_init_chooses_the_multilingual_encoder_past_one_percent(cli, tmp_path):

@@ -26,13 +26,15 @@ def processor(model, monkeypatch):
     state, opened = SimpleNamespace(error=0.0), choice._open
     probed = np.concatenate(model.network.reader.tokenize(TEXTS).ids)
 
-    def open_(name, weights):
+    def open_(name, weights, threads):
         if name != "openvino":
-            return opened(name, weights)
+            return opened(name, weights, threads)
         noise = np.random.default_rng(0).normal(0, state.error, weights.tensors[WORDS].shape).astype(np.float32)
         noise[probed] = 0
         backend = opened(
-            "openvino-fp32", replace(weights, tensors=weights.tensors | {WORDS: weights.tensors[WORDS] + noise})
+            "openvino-fp32",
+            replace(weights, tensors=weights.tensors | {WORDS: weights.tensors[WORDS] + noise}),
+            threads,
         )
         backend.precision = "bf16"
         return backend

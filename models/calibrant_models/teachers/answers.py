@@ -71,7 +71,7 @@ def _open(schema: Schema, source: TableSource) -> ReportTable:
     table = Table(plain, ["text", *schema.columns.text])
     if table.find("text") and not all(map(table.find, source.text_columns or schema.columns.text)):
         return ReportTable(plain, Columns(), {}, need_time=False)
-    return ReportTable(source, schema.columns, {}, need_time=False)
+    return ReportTable(replace(source, id_columns=()), schema.columns, {}, need_time=False)
 
 
 def _columns(table: Table, name: str, variable: Variable) -> list[str]:

@@ -93,10 +93,10 @@ def test_auto_goes_on_without_a_gpu_that_runs_out_of_memory(model, monkeypatch, 
     def fail(*_):
         raise RuntimeError("CUDA out of memory")
 
-    def pretend(name, encoder):
+    def pretend(name, encoder, threads):
         if name != "torch-cuda":
-            return real(name, encoder)
-        backend = fail() if when == "opening" else real("torch-cpu", encoder)
+            return real(name, encoder, threads)
+        backend = fail() if when == "opening" else real("torch-cpu", encoder, threads)
         backend.precision = "FP16"
         return backend
 

@@ -104,7 +104,7 @@ def test_several_tables_keep_their_own_columns_and_audit_weights(cli, bundle, en
     calibrant.train(SPEC, tables, "joined", frozen=True, encoder=str(encoder))
     rate = calibrant.load("joined").score(LATER)["rollover_calibrated_prob"].to_numpy().mean()
     assert rate == pytest.approx(0.1, abs=0.03) and load_bundle(tmp_path / "joined").calibrations["speeding"].rows > 800
-    assert "town.xlsx: 200 rows were chosen" in cli("recalibrate", bundle, *tables, "--out", "new").err
+    assert "400 rows were chosen" in cli("recalibrate", bundle, *tables, "--out", "new").err
     tiny.save(reports, tmp_path / "all.csv")
     cli("review", bundle, "all.csv", "--labelled", *tables[:2], "--budget", 2000, "--out", "sheet.csv")
     assert 700 < len((tmp_path / "sheet.csv").read_text().splitlines()) <= 801

@@ -42,7 +42,7 @@ def test_each_recipe_learns_and_is_calibrated(fit, mode, loss, tmp_path, brief_t
     bundle, evaluation = fit(reports(2000), mode=mode, loss=loss, unlabelled=unlabelled)
     assert evaluation.macro_auc > 0.68 and evaluation.bundle == bundle.id
     assert mean_score(bundle, "speeding") == pytest.approx(0.25, abs=0.04)
-    assert ("teacher" in bundle.figures["training"]) == (mode == "fast")
+    assert bool(bundle.lineage.teacher) == (mode == "fast")
     assert bundle.figures["training"]["cross_fitted"] == (mode == "frozen")
 
 
