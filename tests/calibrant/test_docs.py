@@ -51,6 +51,7 @@ def run_commands(pages, folder):
         "CALIBRANT_KAFKA__BOOTSTRAP": f"127.0.0.1:{ports['kafka']}",
         "CALIBRANT_MONITOR__PORT": str(ports["monitor"]),
     }
+    settings["LOKY_MAX_CPU_COUNT"] = "1"  # beside other tests, more threads only wait for each other
     environment = os.environ | settings | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     shell = subprocess.Popen(["bash", "-ec", script], cwd=folder, env=environment, start_new_session=True)
     try:
