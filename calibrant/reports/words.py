@@ -46,7 +46,8 @@ def answer(evaluation: Evaluation) -> str:
         if counts["too few labels to tell"] == total
         else "With care."
     )
-    sentences = [f"Partly: {reliable} of {total} variables are reliable." if reliable else opening]
+    verb = "is" if reliable == 1 else "are"
+    sentences = [f"Partly: {reliable} of {total} variables {verb} reliable." if reliable else opening]
     for verdict in ("miscalibrated", "honest but vague", "too few labels to tell"):
         if names := [name for name in verdicts if verdicts[name] == verdict]:
             more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
