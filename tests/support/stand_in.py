@@ -27,8 +27,9 @@ class _Handler(BaseHTTPRequestHandler):
         request = SimpleNamespace(method=self.command, path=self.path, headers=self.headers, body=body)
         self.server.requests.append(request)
         reply = self.server.reply(request)
-        (status, headers), content = (reply, {}) if isinstance(reply, tuple) else ((200, {}), reply)
-        content = json.dumps(content).encode()
+        (status, headers), content = (
+            (reply, b"") if isinstance(reply, tuple) else ((200, {}), json.dumps(reply).encode())
+        )
         with suppress(OSError):  # the client has given up
             self.send_response(status)
             for name, value in {"Content-Type": "application/json", "Content-Length": len(content), **headers}.items():
