@@ -1,8 +1,10 @@
 """What the ledger needs of the place where it keeps its files: a folder on a disk, or a prefix in S3."""
 
+import itertools
 import os
 import threading
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +14,7 @@ from calibrant_models.errors import UserError
 from calibrant_models.files import sync
 from calibrant_stream.s3 import Bucket
 
-RACERS, RACES = 8, 5
+RACERS, RACES = 4, 4  # few for one name, as a store may take a second to turn each loser away
 
 
 class Store(Protocol):
@@ -103,21 +105,23 @@ class DiskStore:
 class S3Store(Bucket):
     def check(self, folder: str) -> None:
         """With racing writes: some stores refuse a second write, and still take several that come at once."""
-        start = threading.Barrier(RACERS)
+        names = [f"{folder}/{uuid.uuid4().hex}.probe" for _ in range(RACES)]
+        start = threading.Barrier(RACERS * RACES)
 
         def race(name: str) -> bool:
             start.wait()
             return self.put_if_absent(name, uuid.uuid4().bytes)
 
-        with ThreadPoolExecutor(RACERS) as racers:
-            for name in (f"{folder}/{uuid.uuid4().hex}.probe" for _ in range(RACES)):
-                winners = sum(racers.map(race, [name] * RACERS)) + self.put_if_absent(name, b"late")
-                self.delete(name)
-                if winners > 1:
-                    raise UserError(
-                        f"{self.url} let {winners} writers create one object, though each said If-None-Match. "
-                        "Sinks could then write records twice. Use a store that has conditional writes."
-                    )
+        with ThreadPoolExecutor(start.parties) as racers:
+            won = Counter(itertools.compress(entries := names * RACERS, racers.map(race, entries)))
+        for name in names:
+            won[name] += self.put_if_absent(name, b"late")
+            self.delete(name)
+        if (winners := max(won.values())) > 1:
+            raise UserError(
+                f"{self.url} let {winners} writers create one object, though each said If-None-Match. "
+                "Sinks could then write records twice. Use a store that has conditional writes."
+            )
 
     def create(self, name: str, content: bytes) -> bool:
         return self.put_if_absent(name, content) or self.get(name) == content
