@@ -71,6 +71,7 @@ def test_a_backfill_equals_score_and_aggregates_alike(engine, cli, bundle, tmp_p
         row_group_size=500,
     )
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests starve its workers
     monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
     monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
     (tmp_path / "bundle").symlink_to(bundle)
