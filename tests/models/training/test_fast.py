@@ -50,7 +50,7 @@ def test_no_row_that_the_teacher_trained_on_calibrates_or_tests_the_student(enco
         len(teacher.trained_on) > 700
         and not np.isin([*tested, *student.training.calibrated_on], teacher.trained_on).any()
     )
-    assert student.figures["training"]["teacher"] == teacher.id
+    assert student.lineage.teacher == teacher.id
 
 
 def test_a_teacher_and_unlabelled_text_make_up_for_few_labels(bundle, encoder, tmp_path):
