@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from calibrant.analysis.review.sheet import REASON, SUGGESTED
+from calibrant_models.errors import UserError
 from calibrant_models.reports.audits import REVIEW_DRAW, REVIEW_WEIGHT
 from calibrant_models.reports.cells import TRUTH, BadCell, label_key
 from calibrant_models.reports.kept import parse_version
@@ -22,6 +23,7 @@ TIME_NAME = re.compile(r"time|date|日期|时间|日時|日付")
 VERSION_NAME = re.compile(
     r"version|revision|amendment|版本|版数|^(rev|ver)$|^(last|date)?(updated|modified|amended)(at|on|date|time)?$"
 )
+WORD = re.compile(r"[^\W\d]{2}")
 FEW_CELLS = 10
 
 
@@ -29,6 +31,8 @@ def guess_columns(table: Table, cells: Cells) -> tuple[dict[str, Any], list[str]
     """The schema's [columns]; the columns that are left; and notes."""
     source, notes = table.source, []
     text = [table.require(name, "Check --text-column.") for name in source.text_columns] or _text_columns(cells)
+    if not source.text_columns and not any(WORD.search(cell) for name in text for cell in cells[name]):
+        raise UserError(f"{source.path} has no column that looks like narratives. Name it with --text-column.")
     if len(text) > 1 and not source.text_columns:
         notes.append(f"The narrative is drafted as {', '.join(text)}, joined. Take out any that is no part of it.")
     others = [

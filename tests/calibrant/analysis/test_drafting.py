@@ -69,3 +69,9 @@ def test_numbered_ids_and_labels_are_no_part_of_the_narrative(drafted):
     columns = {"Q1": list(range(100)), "Q2": TEXTS, "Q3": ["rear end", "head on"] * 50, "Q4": ["yes", "no"] * 50}
     schema, _ = drafted(rollover=None, **columns)
     assert (schema["columns"], list(schema["variables"])) == ({"id": "Q1", "text": "Q2"}, ["Q3", "Q4"])
+
+
+@pytest.mark.parametrize("other", ["2025-09-01T00:{:02d}:00Z", "1-0000{:02d}"])
+def test_a_table_without_narratives_gets_no_draft(drafted, other):
+    with pytest.raises(UserError, match="no column that looks like narratives"):
+        drafted(text=[""] * 100, other=[other.format(n % 60) for n in range(100)])
