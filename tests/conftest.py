@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 import uuid
@@ -68,6 +69,8 @@ def broker():
 def cli(monkeypatch, capfd, tmp_path):
     """Runs a command in this process, in the test's folder, and checks its exit status."""
     monkeypatch.chdir(tmp_path)
+    # A command may set up logging, to a stream that closes with the test.
+    monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
 
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["calibrant", *map(str, arguments)])

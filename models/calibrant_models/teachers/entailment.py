@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import joblib
@@ -29,21 +30,17 @@ class EntailmentTeacher:
         # need a newer click than Faust allows.
         vars(torch.jit).setdefault("script", lambda function: function)
         place, cuda = str(Path(name).expanduser()), torch.cuda.is_available()
-        try:
+        with _loading(name):
+            labels = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False).id2label or {}
+        if not (entails := [int(at) for at, label in labels.items() if label.lower().startswith("entail")]):
+            raise UserError(f"The teacher {name!r} has no label 'entailment'. Choose an NLI or zero-shot model.")
+        with _loading(name):
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
                 place, split_special_tokens=True, trust_remote_code=False
             )
             model = transformers.AutoModelForSequenceClassification.from_pretrained(
                 place, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
             )
-        except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError
-            raise UserError(
-                f"Cannot load the teacher {name!r} ({type(error).__name__}). Give --teacher an entailment model's "
-                "name on huggingface.co, its folder, or an endpoint's URL that begins with http."
-            ) from None
-        entails = [at for at, label in model.config.id2label.items() if label.lower().startswith("entail")]
-        if not entails:
-            raise UserError(f"The teacher {name!r} has no label 'entailment'. Choose an NLI or zero-shot model.")
         last_layers = b"".join(each.detach().numpy().tobytes() for each in list(model.parameters())[-4:])
         self.name, self.identity = name, hashlib.sha256(last_layers).hexdigest()
         self._model, self._entails, self._lock = (
@@ -86,3 +83,14 @@ class EntailmentTeacher:
         if len(spans := spans["offset_mapping"]) <= MOST_OF_A_REPORT:
             return text
         return f"{text[: spans[MOST_OF_A_REPORT // 2][0]]} {text[spans[-MOST_OF_A_REPORT // 2][0] :]}"
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError
+        raise UserError(
+            f"Cannot load the teacher {name!r} ({type(error).__name__}). Give --teacher an entailment model's "
+            "name on huggingface.co, its folder, or an endpoint's URL that begins with http."
+        ) from None
