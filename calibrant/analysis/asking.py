@@ -21,7 +21,7 @@ from calibrant.analysis.review.pool import Pool, Pretrained, encode_rows, read_p
 from calibrant.tables.writer import check_writable, write_table
 from calibrant_kernels.arrays import Ints
 from calibrant_models.card import RAW
-from calibrant_models.encoders.bert.weights import encoder_file
+from calibrant_models.encoders.hub import encoder_file
 from calibrant_models.encoders.text.familiarity import other_language_share
 from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader
 from calibrant_models.errors import UserError, require_extra

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from calibrant.analysis.drafting.columns import Cells, guess_columns
-from calibrant_models.encoders.bert.weights import encoder_file
+from calibrant_models.encoders.hub import encoder_file
 from calibrant_models.encoders.text.cleaning import clean, is_null_word, is_stock_placeholder
 from calibrant_models.encoders.text.familiarity import other_language_share
 from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader, foreign_share

@@ -11,9 +11,10 @@ import numpy as np
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.bundle import Bundle, HeldOut, TrainingTexts
-from calibrant_models.encoders.bert.weights import Bert, Words, load_pretrained, load_words, revision_of
+from calibrant_models.encoders.bert.weights import Bert, Words, load_pretrained, load_words
 from calibrant_models.encoders.encoder import Backend, Encoder, embed
 from calibrant_models.encoders.head import Extent
+from calibrant_models.encoders.hub import revision_of
 from calibrant_models.encoders.runtimes.choice import RUNTIME_FAILURES, open_backend, successor
 from calibrant_models.encoders.text.familiarity import Vocabulary
 from calibrant_models.encoders.text.reader import TextReader

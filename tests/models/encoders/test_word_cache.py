@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from calibrant_models.encoders.bert.weights import encoder_file
+from calibrant_models.encoders.hub import encoder_file
 from calibrant_models.encoders.text import word_cache
 from calibrant_models.encoders.text.cleaning import clean
 from calibrant_models.encoders.text.word_cache import WordCache

@@ -5,22 +5,19 @@ and nothing downstream knows the difference.
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.encoders.encoder import Backend, Encoder, Limits, Profile, Shape
+from calibrant_models.encoders.hub import encoder_file, read_tensors
 from calibrant_models.errors import UserError, require_extra
-from calibrant_models.files import sha256_of
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
 MOST_PARAMETERS = 500_000_000  # an ONNX graph holds 2 GiB
@@ -105,35 +102,8 @@ class Words:
     tokenizer_json: str
 
 
-def encoder_file(encoder: str, filename: str) -> Path:
-    """A file of a local encoder folder, or of a hub model, which is downloaded once."""
-    folder = Path(encoder).expanduser()
-    if folder.is_dir():
-        if not (folder / filename).is_file():
-            raise UserError(f"The encoder folder {encoder} has no {filename}. Save the model with transformers.")
-        return folder / filename
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(encoder, filename)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(encoder, filename))
-    except Exception as error:  # the hub client raises its own errors, its HTTP library's and OSError
-        raise UserError(
-            f"Cannot fetch the encoder {encoder!r} ({filename}: {type(error).__name__}). Check the name and "
-            "your access to huggingface.co, or copy its config.json, tokenizer.json and model.safetensors "
-            "into a folder and pass that folder as --encoder."
-        ) from None
-
-
-def revision_of(encoder: str) -> str:
-    """The hub's cache keeps each file under its commit. A folder has only its weights to go by."""
-    weights = encoder_file(encoder, "model.safetensors")
-    return f"sha256:{sha256_of(weights)}" if Path(encoder).expanduser().is_dir() else weights.parent.name
-
-
 def load_words(encoder: str) -> Words:
-    _, tensors = _read(encoder, (WORDS, POSITIONS))
+    _, tensors = _read(encoder, (WORDS, POSITIONS), "words")
     return Words(tensors[WORDS], len(tensors[POSITIONS]), encoder_file(encoder, "tokenizer.json").read_text("utf-8"))
 
 
@@ -158,7 +128,7 @@ def load_pretrained(encoder: str) -> Bert:
     return Bert(architecture, tensors, encoder_file(encoder, "tokenizer.json").read_text("utf-8"))
 
 
-def _read(encoder: str, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Floats]]:
+def _read(encoder: str, prefixes: tuple[str, ...], part: str | None = None) -> tuple[dict[str, Any], dict[str, Floats]]:
     """Its config, and the tensors whose names, as BERT has them, begin so."""
     config = json.loads(encoder_file(encoder, "config.json").read_bytes())
     computation = (
@@ -170,24 +140,20 @@ def _read(encoder: str, prefixes: tuple[str, ...]) -> tuple[dict[str, Any], dict
             f"The encoder {encoder!r} is a {config.get('model_type')!r} model. "
             f"Choose one of {', '.join(FAMILIES)}, with GELU and absolute positions."
         )
-    tensors = {}
-    content = encoder_file(encoder, "model.safetensors").read_bytes()
-    for name, stored in safetensors.deserialize(content):  # type: ignore[no-untyped-call]
-        for pattern, replacement in RENAMES:
-            name = re.sub(pattern, replacement, name)
-        if name.startswith(prefixes) and name.endswith((".weight", ".bias")):
-            tensors[name] = _float32(stored)
+
+    def wanted(name: str) -> bool:
+        return _as_in_bert(name).startswith(prefixes) and _as_in_bert(name).endswith((".weight", ".bias"))
+
+    tensors = {_as_in_bert(name): tensor for name, tensor in read_tensors(encoder, wanted, part=part).items()}
     if "roberta" in config["model_type"]:
         tensors[POSITIONS] = tensors[POSITIONS][config["pad_token_id"] + 1 :]
     return config, tensors
 
 
-def _float32(stored: dict[str, Any]) -> Floats:
-    if stored["dtype"] == "BF16":  # NumPy has no such type; it is the upper half of a float32
-        flat = (np.frombuffer(stored["data"], "<u2").astype("<u4") << 16).view("<f4")
-    else:
-        flat = np.frombuffer(stored["data"], {"F16": "<f2", "F32": "<f4", "F64": "<f8"}[stored["dtype"]])
-    return np.asarray(flat, np.float32).reshape(stored["shape"])
+def _as_in_bert(name: str) -> str:
+    for pattern, replacement in RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def by_length(lengths: Ints, token_budget: int, max_rows: int) -> list[Ints]:
