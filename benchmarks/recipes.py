@@ -33,7 +33,7 @@ from calibrant_models.training.dataset import read_dataset
 from calibrant_models.training.parts import Part
 from calibrant_models.training.recipes import Recipes
 
-SHAPES = [(64, (1, 2, 4)), (128, (1, 2)), (128, (1, 2, 4)), (128, (1, 2, 4, 8)), (192, (1, 2, 4))]
+SHAPES = [(64, (1, 3, 9)), (128, (1, 3)), (128, (1, 3, 9)), (128, (1, 3, 9, 1)), (192, (1, 3, 9))]
 RECIPES = {"TF-IDF": None, "frozen": {"frozen": True}, "fast": {"fast": True}, "default": {}}
 
 

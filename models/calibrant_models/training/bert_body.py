@@ -9,9 +9,11 @@ import torch
 from calibrant_kernels.arrays import Ints
 from calibrant_models.encoders.bert.in_torch import pooled, torch_bert
 from calibrant_models.encoders.bert.weights import Bert, pad, rounded_up
-from calibrant_models.training.finetune import Body, Schedule, as_array
+from calibrant_models.training.augmentation.augmenter import Edits
+from calibrant_models.training.finetune import Body, Schedule, as_array, trains_in_bf16
 
 SCHEDULE = Schedule("Fine-tuning", epochs=3, least_steps=600, most_epochs=10, batch_rows=16, learning_rate=1.5e-4)
+EDITS = Edits(denied=0.18, affirmed=0.15)
 WIDTH_STEP = 8
 
 
@@ -27,7 +29,7 @@ class BertBody(Body):
         super().__init__()
         self.bert, self.hidden_size = torch_bert(pretrained), pretrained.architecture.hidden_size
         self.bert.embeddings.word_embeddings.requires_grad_(False)
-        self._template, self._bf16 = replace(pretrained, tensors={}), _has_bf16()
+        self._template, self._bf16 = replace(pretrained, tensors={}), trains_in_bf16()
 
     def forward(self, ids: Sequence[Ints]) -> torch.Tensor:
         widths = rounded_up(
@@ -38,11 +40,3 @@ class BertBody(Body):
 
     def export(self) -> Bert:
         return replace(self._template, tensors={name: as_array(each) for name, each in self.bert.state_dict().items()})
-
-
-def _has_bf16() -> bool:
-    if torch.cuda.is_available():
-        return bool(torch.cuda.is_bf16_supported())
-    from calibrant_models.encoders.runtimes.openvino_backend import has_bf16  # a GPU machine need not have OpenVINO
-
-    return has_bf16()

@@ -4,6 +4,7 @@ A word's vector is its frozen embedding times a trained projection, so that word
 plus a trained offset if it is common. For serving, both fold into one table.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,14 +17,18 @@ from calibrant_kernels.tokens import pack
 from calibrant_models.encoders.bert.weights import Words
 from calibrant_models.encoders.conv.in_torch import Convolutions
 from calibrant_models.encoders.conv.weights import Architecture, Conv
-from calibrant_models.training.finetune import Body, Schedule, as_array
+from calibrant_models.training.augmentation.augmenter import Edits
+from calibrant_models.training.finetune import Body, Schedule, as_array, trains_in_bf16
 
-SCHEDULE = Schedule("Training", epochs=10, least_steps=500, most_epochs=30, batch_rows=32, learning_rate=2e-3)
+SCHEDULE = Schedule(
+    "Training", epochs=10, least_steps=500, most_epochs=30, batch_rows=32, learning_rate=2e-3, keep_last=True
+)
 TAUGHT_EPOCHS = 14
-EMPHASIS = 2.0  # it knows no language to begin with, so it needs more examples of negation
-WIDTH, DILATIONS, HIDDEN_SIZE = 128, (1, 2, 4), 256
+EDITS = Edits(denied=0.36, affirmed=0.5, dropped=0.2)  # it knows no language to begin with, so it needs many
+WIDTH, DILATIONS, HIDDEN_SIZE = 128, (1, 3, 9), 256
 LEAST_COUNT = 3  # for a word to get an offset
-DROPPED_WORDS, DROPOUT = 0.08, 0.1
+DROPOUT_BY_ROWS = ((1000, 8000), (0.4, 0.1))  # a small table is soon learned by heart
+PACK_STEP = 64  # torch compiles code for each size that it meets
 ROWS_A_FOLD = 16_384
 
 
@@ -35,6 +40,7 @@ class ConvBody(Body):
         super().__init__()
         self._architecture = Architecture(WIDTH, DILATIONS, HIDDEN_SIZE, words.positions)
         self._tokenizer_json, self.hidden_size = words.tokenizer_json, HIDDEN_SIZE
+        self._dropout, self._bf16 = float(np.interp(len(ids), *DROPOUT_BY_ROWS)), trains_in_bf16()
         counts = np.bincount(np.concatenate(ids), minlength=len(words.vectors))
         common = counts >= LEAST_COUNT
         self.register_buffer("pretrained", functional.layer_norm(torch.tensor(words.vectors), words.vectors.shape[1:]))
@@ -46,17 +52,17 @@ class ConvBody(Body):
 
     def forward(self, ids: Sequence[Ints]) -> torch.Tensor:
         lengths, gap, device = np.array(list(map(len, ids))), max(DILATIONS), self.projection.device
-        [packed], [mask], _, _ = pack(np.concatenate(ids), lengths, int(lengths.sum()) + gap * len(ids), gap)
+        size = PACK_STEP * math.ceil((lengths + gap).sum() / PACK_STEP)
+        [packed], [mask], _, _ = pack(np.concatenate(ids), lengths, size, gap)
         distinct, places = (torch.from_numpy(part).to(device) for part in np.unique(packed, return_inverse=True))
         x, real = functional.embedding(places, self._vectors(distinct)), torch.from_numpy(mask).to(device)
-        if self.training:
-            x = x * (torch.rand(len(x), 1, device=device) >= DROPPED_WORDS)
-        vectors = self.convolutions(x, real.float())
+        with torch.autocast(device.type, torch.bfloat16, enabled=self._bf16):
+            vectors = self.convolutions(x, real.float())
         rows, offsets = real.nonzero()[:, 0], torch.from_numpy(np.cumsum(lengths) - lengths).to(device)
         pooled = torch.cat(
             [functional.embedding_bag(rows, vectors, offsets, mode=mode) for mode in ("mean", "max")], dim=1
         )
-        return functional.relu(self.dense(functional.dropout(pooled, DROPOUT, self.training)))
+        return functional.relu(self.dense(functional.dropout(pooled, self._dropout, self.training)))
 
     def export(self) -> Conv:
         every = torch.arange(len(self.slots), device=self.slots.device)

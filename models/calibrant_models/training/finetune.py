@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import joblib
+import llvmlite.binding
 import numpy as np
 import torch
 from torch.nn import functional
@@ -104,6 +105,13 @@ def finetune(make_body: Callable[[], Body], bias: Floats, task: Task, schedule: 
 
 def as_array(tensor: torch.Tensor) -> Floats:
     return tensor.detach().cpu().numpy().copy()
+
+
+def trains_in_bf16() -> bool:
+    """Where it is done in hardware."""
+    if torch.cuda.is_available():
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(llvmlite.binding.get_host_cpu_features().get("avx512bf16"))
 
 
 def _batches(examples: Examples, size: int, rng: np.random.Generator) -> list[Ints]:

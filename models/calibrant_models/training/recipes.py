@@ -18,7 +18,7 @@ from calibrant_models.progress import Progress
 from calibrant_models.schema import Schema
 from calibrant_models.scoring.network import Network
 from calibrant_models.training import conv_body
-from calibrant_models.training.augmentation.augmenter import Augmenter
+from calibrant_models.training.augmentation.augmenter import Augmenter, Edits
 from calibrant_models.training.dataset import Dataset, shared_variables
 from calibrant_models.training.finetune import Task, finetune
 from calibrant_models.training.parts import Part
@@ -41,19 +41,17 @@ class Recipes:
     teaching: Teaching | None = None
 
     def fine_tune(self, pretrained: Bert) -> tuple[Encoder, Head]:
-        from calibrant_models.training.bert_body import BertBody, schedule_for  # `--fast` does without transformers
+        from calibrant_models.training import bert_body  # `--fast` does without transformers
 
-        task = self._task(self._augmenter(), self._examples(Part.TRAIN), 1)
-        return finetune(partial(BertBody, pretrained), self._bias(), task, schedule_for(pretrained))
+        task = self._task(self._examples(Part.TRAIN), bert_body.EDITS)
+        return finetune(partial(bert_body.BertBody, pretrained), self._bias(), task, bert_body.schedule_for(pretrained))
 
     def fast(self, words: Words, teacher: Bundle | None, unlabelled: Sequence[str]) -> tuple[Encoder, Head]:
         examples, schedule = self._examples(Part.TRAIN), conv_body.SCHEDULE
         if teacher:
             examples = self._taught(examples, teacher, unlabelled)
             schedule = replace(schedule, stage="Distilling", epochs=conv_body.TAUGHT_EPOCHS)
-        # It goes on learning negation after plain reports have stopped showing any gain.
-        schedule = replace(schedule, keep_last=(augmenter := self._augmenter()).teaches_negation)
-        task = self._task(augmenter, examples, conv_body.EMPHASIS)
+        task = self._task(examples, conv_body.EDITS)
         return finetune(partial(conv_body.ConvBody, words, examples.ids), self._bias(), task, schedule)
 
     def _taught(self, labelled: Examples, teacher: Bundle, unlabelled: Sequence[str]) -> Examples:
@@ -79,8 +77,8 @@ class Recipes:
             self.schema, self.reader, self._texts(), Examples(train.ids, train.targets.hardened()), self.seed
         )
 
-    def _task(self, augmenter: Augmenter, examples: Examples, emphasis: float) -> Task:
-        draw_epoch = partial(augmenter.epoch, examples, emphasis)
+    def _task(self, examples: Examples, edits: Edits) -> Task:
+        draw_epoch = partial(self._augmenter().epoch, examples, edits)
         return Task(self.schema, draw_epoch, self._examples(Part.VALIDATION), self.loss, self.seed, self.progress)
 
     def _examples(self, part: Part) -> Examples:

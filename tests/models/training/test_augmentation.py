@@ -13,7 +13,7 @@ from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.schema import Schema, Text, Variable
 from calibrant_models.training import train as training
-from calibrant_models.training.augmentation.augmenter import Augmenter
+from calibrant_models.training.augmentation.augmenter import Augmenter, Edits
 from calibrant_models.training.augmentation.phrases import Phrasebook
 from calibrant_models.training.targets import Examples, Targets
 from tests.support import tiny
@@ -56,7 +56,7 @@ def test_a_denial_keeps_the_labels_and_an_affirmation_claims_only_its_fact(encod
     rows, reader = reports(1000, 0), TextReader((encoder / "tokenizer.json").read_text(), Text())
     texts = [row["text"] for row in rows]
     plain = Examples(reader.read(texts).ids, labels_of(rows))
-    drawn = Augmenter(SCHEMA, reader, texts, plain, 0).epoch(plain)
+    drawn = Augmenter(SCHEMA, reader, texts, plain, 0).epoch(plain, Edits(denied=0.18, affirmed=0.15))
     edited = np.array([len(old) != len(new) for old, new in zip(plain.ids, drawn.ids, strict=False)])
     values, known = drawn.targets.values[:1000], drawn.targets.known[:1000]
     changed = values != plain.targets.values

@@ -7,6 +7,7 @@ from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant.tables.source import FileSource
 from calibrant_models import errors
 from calibrant_models.errors import UserError
+from calibrant_models.evaluation.samples import fingerprints
 from calibrant_models.schema import MULTILINGUAL_ENCODER, Columns, Schema
 from calibrant_models.scoring.model import Model
 from calibrant_models.scoring.network import Network
@@ -39,9 +40,12 @@ def mean_score(bundle, name):
 )
 def test_each_recipe_learns_and_is_calibrated(fit, mode, loss, tmp_path, brief_training):
     unlabelled = FileSource(tiny.save(synthetic_reports(200, 5).select(["text"]), tmp_path / "more.csv"))
-    bundle, evaluation = fit(reports(2000), mode=mode, loss=loss, unlabelled=unlabelled)
+    bundle, evaluation = fit(rows := reports(2000), mode=mode, loss=loss, unlabelled=unlabelled)
     assert evaluation.macro_auc > 0.68 and evaluation.bundle == bundle.id
-    assert mean_score(bundle, "speeding") == pytest.approx(0.25, abs=0.04)
+    # By chance, the few hundred rows that calibrate a fine-tuned bundle can be 0.04 from the true rate of 0.25.
+    calibrating = np.isin(fingerprints([row["text"] for row in rows]), bundle.training.calibrated_on)
+    rate = 0.25 if mode == "frozen" else np.mean([row["speeding"] for row in rows], where=calibrating)
+    assert mean_score(bundle, "speeding") == pytest.approx(rate, abs=0.04)
     assert bool(bundle.lineage.teacher) == (mode == "fast")
     assert bundle.figures["training"]["cross_fitted"] == (mode == "frozen")
 

@@ -7,7 +7,7 @@ say nothing, so a model is sure of nonsense there. These examples only ever trai
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -20,11 +20,19 @@ from calibrant_models.training.augmentation.phrases import NEGATOR, Phrase, Phra
 from calibrant_models.training.augmentation.sentences import Writer
 from calibrant_models.training.targets import Examples, Targets
 
-DENIED_SHARE, AFFIRMED_SHARE = 0.18, 0.15  # of the reports, in each epoch
-FILLER_SHARE, STATEMENT_SHARE = 0.07, 0.04  # short texts that are added to them
+FILLER_SHARE, STATEMENT_SHARE = 0.07, 0.04  # short texts that are added to the reports
 SURE = 0.85  # a phrase with this precision is taken to state its fact
 BEARING = 0.3  # one that raises another fact by this much bears on it
 SENTENCE_END = re.compile(r"(?<=[.!?]) ")
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What is done to the reports in each epoch."""
+
+    denied: float  # the chance that one is made to deny a false fact
+    affirmed: float  # or else, to state one
+    dropped: float = 0.0  # the share of its tokens that it loses if neither is done: one could be the "not"
 
 
 class Augmenter:
@@ -34,7 +42,10 @@ class Augmenter:
         self._reader, self._texts, self._train, self._rng = reader, texts, train, random.Random(seed)
         self._prevalence, self._english = train.targets.prevalence(), other_language_share(texts) < 0.5
         book = Phrasebook.count(texts, train.targets) if self._english else Phrasebook({}, [])
-        self._writer, self._phrases = Writer(book.subjects, self._neutral_word, self._rng), book.phrases
+        self._writer, self._phrases = (
+            Writer(book.subjects, self._neutral_word, self._stray_word, self._rng),
+            book.phrases,
+        )
         spans = schema.spans.values()
         self._facts = [found for s in spans if (found := [at for at in range(s.start, s.stop) if at in book.phrases])]
         self._variables = np.repeat(np.arange(len(spans)), [variable.width for variable in schema.variables.values()])
@@ -49,22 +60,17 @@ class Augmenter:
         self._words = [*self._neutral, *np.flatnonzero(self._telling).tolist()]
         self._at_large = np.cumsum(reader.language.frequencies * ~self._telling).tolist()
 
-    @property
-    def teaches_negation(self) -> bool:
-        return bool(self._facts)
-
-    def epoch(self, examples: Examples, emphasis: float = 1.0) -> Examples:
-        """A fresh draw. `examples` begin with the training reports, and may have other targets than the labels.
-
-        `emphasis` multiplies the shares of them that are edited.
-        """
-        ids, values, known = list(examples.ids), examples.targets.values.copy(), examples.targets.known.copy()
+    def epoch(self, examples: Examples, edits: Edits) -> Examples:
+        """A fresh draw. `examples` begin with the training reports, and may have other targets than the labels."""
+        noise = np.random.default_rng(self._rng.getrandbits(64))
+        ids = [_thinned(row, edits.dropped, noise) for row in examples.ids]
+        values, known = examples.targets.values.copy(), examples.targets.known.copy()
         embeddings = None if examples.embeddings is None else examples.embeddings.copy()
         edited = {}
         for row, text in enumerate(self._texts if self._facts else ()):
-            if self._rng.random() < emphasis * DENIED_SHARE and (phrase := self._false_phrase(row)):
+            if self._rng.random() < edits.denied and (phrase := self._false_phrase(row)):
                 edited[row] = text = self._insert(text, phrase, true=False)
-            if self._sure and self._rng.random() < emphasis * AFFIRMED_SHARE:
+            if self._sure and self._rng.random() < edits.affirmed:
                 column = self._rng.choice(list(self._sure))
                 if self._false[row, column] and row not in edited:
                     edited[row] = self._insert(text, phrase := self._draw(self._sure[column]), true=True)
@@ -141,15 +147,27 @@ class Augmenter:
             return np.array([report[0], *neutral, report[-1]], np.int32)
         # A stretch of a report about something else: its telling words, and many others, become any words.
         stretch = report[1:-1][rng.randrange(max(len(report) - 8, 1)) :][: rng.randint(4, 40)]
-        others = rng.choices(range(len(self._at_large)), cum_weights=self._at_large, k=len(stretch))
+        others = self._tokens_at_large(len(stretch))
         replaced = self._telling[stretch] | [rng.random() < 0.3 for _ in stretch]
         return np.array([report[0], *np.where(replaced, others, stretch), report[-1]], np.int32)
 
     def _neutral_word(self) -> str:
         return self._reader.spell(self._rng.choice(self._neutral))
 
+    def _stray_word(self) -> str:
+        return self._reader.spell(self._tokens_at_large(1)[0]) if self._rng.random() < 0.5 else self._neutral_word()
+
+    def _tokens_at_large(self, count: int) -> list[int]:
+        return self._rng.choices(range(len(self._at_large)), cum_weights=self._at_large, k=count)
+
     def _tokens(self, texts: list[str]) -> list[Ints]:
         return self._reader.tokenize(texts).ids
+
+
+def _thinned(ids: Ints, share: float, rng: np.random.Generator) -> Ints:
+    kept = rng.random(len(ids)) >= share
+    kept[[0, -1]] = True  # the special tokens
+    return ids[kept]
 
 
 def _sort_tokens(train: Examples, words: Bools) -> tuple[Bools, list[int]]:

@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Callable
 
-from calibrant_models.training.augmentation.phrases import ARTICLES, IRREGULAR, Phrase
+from calibrant_models.training.augmentation.phrases import ARTICLES, IRREGULAR, NEGATOR, Phrase
 
 # In a template, {past}, {base} and {ing} are forms of an action, and {verb} and {thing} its parts.
 DENYING_PREDICATES = (
@@ -173,8 +173,13 @@ PEOPLE = ("he", "she", "we", "they", "I", "my sister", "the teacher", "a custome
 
 
 class Writer:
-    def __init__(self, subjects: list[str], any_word: Callable[[], str], rng: random.Random) -> None:
-        self._rng, self._subjects, self._any_word = rng, [*subjects, "it", "they"], any_word
+    """`any_word` draws from the reports' own words, and `stray_word` from the language at large too."""
+
+    def __init__(
+        self, subjects: list[str], any_word: Callable[[], str], stray_word: Callable[[], str], rng: random.Random
+    ) -> None:
+        self._rng, self._subjects = rng, [*subjects, "it", "they"]
+        self._any_word, self._stray_word = any_word, stray_word
         self._nouns = [w for s in subjects for w in s.lower().split() if w.isalpha() and len(w) > 3] or ["one"]
 
     def predicate(self, phrase: Phrase, *, true: bool) -> str:
@@ -198,7 +203,9 @@ class Writer:
             words = f"{self._rng.choice(OPENINGS)} {words}"
         if self._rng.random() < 0.2 and ":" not in words:
             words = f"{words} {self._rng.choice(ENDINGS)}"
-        return self._finish(words)
+        if self._rng.random() < 0.3:
+            words = re.sub(r"\b(did|does|had|was|is|could) not\b", r"\1n't", words)
+        return self._finish(self._padded(words) if self._rng.random() < 0.5 else words)
 
     def small_talk(self, word: str) -> str:
         """A sentence on another subject, which only mentions one of the reports' own words."""
@@ -221,6 +228,14 @@ class Writer:
             **{name: " ".join([form, *rest]) for name, form in forms.items()},
             **self._actors(),
         )
+
+    def _padded(self, sentence: str) -> str:
+        """With a few stray words, so that a cue is learned at any distance, and a new word is taken for none."""
+        words = sentence.split()
+        for _ in range(self._rng.randint(1, 4)):
+            if not NEGATOR.fullmatch(stray := self._stray_word()):
+                words.insert(self._rng.randrange(len(words)), stray)
+        return " ".join(words)
 
     def _actors(self) -> dict[str, str]:
         return {"subject": self._subject(), "noun": self._rng.choice(self._nouns)}
