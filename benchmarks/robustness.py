@@ -5,27 +5,18 @@ Usage: python -m benchmarks.robustness BUNDLE… for CISS, and without a bundle 
 
 import sys
 import tempfile
-import tomllib
-from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 
 import calibrant
+from benchmarks import recipes
 from benchmarks.ciss import BINARY, DATA, SCHEMA, labelled
 from benchmarks.output import show
-from calibrant.analysis.drafting.draft import draft_schema
-from calibrant.tables.source import FileSource
 from calibrant_models.calibration.estimator import SMALLEST
 from calibrant_models.outcomes import label_losses
 from calibrant_models.progress import silent
-from calibrant_models.reports.labelled import read_labelled
-from calibrant_models.reports.reports import ReportTable
-from calibrant_models.schema import Schema
 from calibrant_models.training.targets import Targets
-from calibrant_models.training.train import Options, train
 from tests.support.certainty import most_errors, near_certain
-from tests.support.tiny import save
 from tests.support.wordings import AFFIRMATIONS, DENIALS, FACTS, NON_NARRATIVES
 
 REPORTS_A_PHRASING = 15
@@ -104,13 +95,12 @@ def twenty_news():
     certainty("20news", {"topic": (calibrant.Calibrator().fit(z[::2], y[::2]).calibration_, z[1::2], y[1::2])})
 
 
-def work_injuries(folder):
-    """A frozen bundle, trained on the even rows and judged on the odd."""
-    table = pq.read_table(DATA / "mhlw" / "injuries-ja.parquet")
-    even, odd = (FileSource(save(table[at::2], folder / f"{at}.parquet")) for at in (0, 1))
-    schema = Schema.model_validate(tomllib.loads(draft_schema(FileSource(DATA / "mhlw" / "injuries-ja.parquet"))[0]))
-    train(schema, even, Options("frozen"))[0].save(folder / "bundle")
-    later_reports(calibrant.load(folder / "bundle"), "mhlw", read_labelled(ReportTable(odd, schema.columns), schema))
+def work_injuries(recipe):
+    """Trained on three quarters of the rows, and judged on the rest."""
+    schema, table, later = recipes.mhlw()
+    with tempfile.TemporaryDirectory() as folder:
+        calibrant.train(schema.model_dump(), table, f"{folder}/bundle", **recipes.RECIPES[recipe])
+        later_reports(calibrant.load(f"{folder}/bundle"), f"mhlw, {recipe}", recipes.labelled(schema, later))
 
 
 if __name__ == "__main__":
@@ -121,5 +111,5 @@ if __name__ == "__main__":
         later_reports(model, "2021", labelled("test"))
     if not sys.argv[1:]:
         twenty_news()
-        with tempfile.TemporaryDirectory() as scratch:
-            work_injuries(Path(scratch))
+        for recipe in ("fast", "default"):
+            work_injuries(recipe)

@@ -7,9 +7,11 @@ import numpy as np
 from calibrant_kernels.arrays import Floats
 from calibrant_kernels.jit import kernel
 
-# A rival forecasts σ(slope·z + shift) where the model forecasts σ(z).
-RIVAL_SLOPES = np.array([1.0, 1.0, 1.0, 1.0, 0.25, 0.6, 1.5, 2.5])
-RIVAL_SHIFTS = np.array([0.6, -0.6, 1.2, -1.2, 0.0, 0.0, 0.0, 0.0])
+# Where the model forecasts σ(z), a rival forecasts σ(slope·z + shift), or its floor if that is more. A floor finds
+# an outcome that turns up where the model all but rules it out. Stored sums follow this order, so add only at the end.
+RIVAL_SLOPES = np.array([1.0, 1.0, 1.0, 1.0, 0.25, 0.6, 1.5, 2.5, 1.0])
+RIVAL_SHIFTS = np.array([0.6, -0.6, 1.2, -1.2, 0.0, 0.0, 0.0, 0.0, 0.0])
+RIVAL_FLOORS = np.array([1e-15] * 8 + [0.04])
 LOGIT_TOLERANCE = 0.25
 RATE_TOLERANCE = 0.005
 
@@ -27,7 +29,7 @@ def log_evidence(p: Floats, y: Floats, stake: Floats) -> Floats:
         low = 1 / (1 + math.exp(LOGIT_TOLERANCE - z)) - RATE_TOLERANCE
         high = 1 / (1 + math.exp(-LOGIT_TOLERANCE - z)) + RATE_TOLERANCE
         for r in range(len(RIVAL_SLOPES)):
-            q = min(max(1 / (1 + math.exp(-RIVAL_SLOPES[r] * z - RIVAL_SHIFTS[r])), 1e-15), 1 - 1e-15)
+            q = min(max(1 / (1 + math.exp(-RIVAL_SLOPES[r] * z - RIVAL_SHIFTS[r])), RIVAL_FLOORS[r]), 1 - 1e-15)
             null = min(max(q, low), high)
             e = q / null if y[i] else (1 - q) / (1 - null)
             out[i, r] = math.log(1 - stake[i] + stake[i] * e)

@@ -5,7 +5,7 @@ from scipy.special import expit, logit, softmax
 
 from calibrant_kernels.bins import binned_sums
 from calibrant_kernels.decisions import draw, least_cost
-from calibrant_kernels.detectors import RIVAL_SHIFTS, RIVAL_SLOPES, first_alarm, log_evidence
+from calibrant_kernels.detectors import RIVAL_FLOORS, RIVAL_SHIFTS, RIVAL_SLOPES, first_alarm, log_evidence
 from calibrant_kernels.hashes import murmur2
 from calibrant_kernels.likelihood import partial_log_loss
 from calibrant_kernels.maps import affine_probabilities, class_log_odds, lookup
@@ -92,13 +92,13 @@ def test_evidence_has_expectation_at_most_one_within_the_tolerance(stake, error)
 def test_the_alarm_follows_the_shiryaev_roberts_recursion(rng):
     z = rng.normal(0, 2, 2000)
     y = (rng.uniform(size=2000) < expit(z + 1)).astype(float)
-    q = expit(z[:, None] * RIVAL_SLOPES + RIVAL_SHIFTS)
+    q = np.maximum(expit(z[:, None] * RIVAL_SLOPES + RIVAL_SHIFTS), RIVAL_FLOORS)
     null = np.clip(q, expit(z - 0.25)[:, None] - 0.005, expit(z + 0.25)[:, None] + 0.005)
-    r, means = np.zeros(8), []
+    r, means = np.zeros(9), []
     for e in np.where(y[:, None], q / null, (1 - q) / (1 - null)):
         r = (r + 1) * e
         means.append(r.mean())
-    found = first_alarm(log_evidence(expit(z), y, np.ones(2000)), np.full(8, -np.inf), 1e6)
+    found = first_alarm(log_evidence(expit(z), y, np.ones(2000)), np.full(9, -np.inf), 1e6)
     assert 0 < found == np.argmax(np.array(means) >= 1e6)
 
 

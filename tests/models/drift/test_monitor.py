@@ -8,6 +8,7 @@ import pytest
 from scipy.special import expit, logit
 
 from calibrant import metrics
+from calibrant_models.drift.detectors import CalibrationDetector, Forecasts
 from calibrant_models.drift.labels import Label
 from calibrant_models.drift.monitor import DAY_S, Monitor, Scores
 from calibrant_models.drift.overview import overview
@@ -229,6 +230,15 @@ def test_a_class_below_the_top_is_watched_and_named(stream):
     raised, cleared = calibration_alerts(stream)
     assert raised["labels"] < 20_600 and raised["class"] in ("minor", "serious") and cleared["state"] == "cleared"
     assert f"{raised['class']} was forecast at" in raised["message"]
+
+
+def test_a_rare_outcome_that_doubles_where_the_model_rules_it_out_is_found_within_600_labels():
+    delays = []
+    for rng in map(np.random.default_rng, range(21)):
+        p = np.where(rng.random((3000, 1)) < 0.03, 0.97, 0.001)
+        hit, ones = (rng.random(p.shape) < p + 0.03).astype(float), np.ones(len(p))
+        delays.append(CalibrationDetector(threshold=1.6e6).update(Forecasts(p, hit, ones, ones)) or np.inf)
+    assert np.median(delays) <= 600
 
 
 def test_honest_feedback_on_one_answer_raises_no_alert_on_the_other_classes(stream):
