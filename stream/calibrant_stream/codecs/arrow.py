@@ -41,10 +41,17 @@ def _objects(names: Sequence[str], arrays: Sequence[pa.Array], floats: Iterator[
             inner = _joined([_objects(array.type.names, array.flatten(), floats), b","])
             values = pc.if_else(array.is_valid(), inner, _scalar(b"null,")) if array.null_count else inner
         else:
-            cells = array.to_pylist() if array.null_count else array.to_numpy(zero_copy_only=False).tolist()
-            values = pa.array([orjson.dumps(cell, option=OPTIONS) + b"," for cell in cells], pa.large_binary())
+            values = _cells(array)
         pieces += [orjson.dumps(name) + b":", values]
     return _joined([b"{", *pieces[:-1], pc.binary_slice(pieces[-1], 0, -1), b"}"])
+
+
+def _cells(array: pa.Array) -> pa.Array:
+    """Each distinct value is written once."""
+    coded = array.dictionary_encode()
+    distinct = coded.dictionary.to_numpy(zero_copy_only=False).tolist()
+    written = pa.array([orjson.dumps(cell, option=OPTIONS) + b"," for cell in distinct], pa.large_binary())
+    return written.take(coded.indices).fill_null(_scalar(b"null,"))
 
 
 def _floats(values: Floats) -> pa.Array:

@@ -18,6 +18,7 @@ from calibrant_stream.kafka.membership import Membership
 from calibrant_stream.kafka.positions import Fetched
 
 log = logging.getLogger(__name__)
+ATTEMPTS = 2
 IDLE_POLL_S = 0.25
 MOST_BATCH_BYTES = 16 * 2**20
 USUAL_RECORD_BYTES = 256  # compressed
@@ -76,31 +77,28 @@ def score_batch(model: Model, settings: Scorer, codecs: Codecs, records: list[Re
     for row in sorted(reasons):
         result.reject(records[row], reasons[row])
     readable = [records[row] for row in rows]
-
-    def score(start: int, end: int, attempts: int = 2) -> None:
-        """A failure is retried, then halved down to the record that causes it. If the probes fail too, it is fatal."""
+    # A failure is retried, then halved down to the record that causes it. If the probes fail too, it is fatal.
+    pending = [(0, len(readable), ATTEMPTS)] if readable else []
+    while pending:
+        start, end, attempts = pending.pop()
         try:
-            outputs, statuses = _outputs(
-                model,
-                codecs.encoder,
-                reports if end - start == len(readable) else reports.take(range(start, end)),
-                scored_at_us + start,
-            )
+            part = reports if end - start == len(readable) else reports.take(range(start, end))
+            outputs, statuses = _outputs(model, codecs.encoder, part, scored_at_us + start)
         except Exception as error:
             kind = type(error).__name__  # and no more is logged: a library's message may quote the text
             log.warning("Scoring %d records from %s failed with %s", end - start, place(readable[start]), kind)
             if attempts > 1:
-                return score(start, end, attempts - 1)
+                pending.append((start, end, attempts - 1))
+                continue
             _check_encoder(model)
             if end - start == 1:
-                return result.reject(readable[start], f"the encoder fails on this record with {kind}")
-            score(start, (start + end) // 2)
-            return score((start + end) // 2, end)
-        result.calibrated.extend(outputs)
-        return result.outcomes.update(statuses)
-
-    if readable:
-        score(0, len(readable))
+                result.reject(readable[start], f"the encoder fails on this record with {kind}")
+            else:
+                middle = (start + end) // 2
+                pending += [(middle, end, ATTEMPTS), (start, middle, ATTEMPTS)]
+        else:
+            result.calibrated.extend(outputs)
+            result.outcomes.update(statuses)
     return result
 
 

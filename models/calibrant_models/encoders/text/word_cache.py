@@ -31,10 +31,18 @@ class WordCache:
 
     def encode(self, text: str) -> bytes:
         """Of a text whose only white space is single spaces between words."""
-        if not (self._ascii and text.isprintable() and (self._any_script or text.isascii())):
-            return _packed(self._tokenizer.encode_batch_fast([text])[0].ids)
-        first, *later = text.split(" ")
-        return b"".join((self._opening, self._first[first], *map(self._later.__getitem__, later), self._closing))
+        if self._ascii and (self._any_script or text.isascii()):
+            words = iter(text.split(" "))
+            try:
+                first = self._first[next(words)]
+                return b"".join((self._opening, first, b"".join(map(self._later.__getitem__, words)), self._closing))
+            except _Unprintable:
+                pass
+        return _packed(self._tokenizer.encode_batch_fast([text])[0].ids)
+
+
+class _Unprintable(Exception):
+    """A normaliser may drop such a character, or take it for a space."""
 
 
 class _Words(dict[str, bytes]):
@@ -42,6 +50,8 @@ class _Words(dict[str, bytes]):
         self._tokenizer, self._prefix = tokenizer, prefix
 
     def __missing__(self, word: str) -> bytes:
+        if not word.isprintable():
+            raise _Unprintable
         ids = _packed(self._tokenizer.encode(self._prefix + word, add_special_tokens=False).ids)
         if len(word) <= MOST_CHARACTERS:
             if len(self) >= MOST_WORDS:  # the common words are soon back
