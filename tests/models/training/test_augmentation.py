@@ -66,6 +66,19 @@ def test_a_denial_keeps_the_labels_and_an_affirmation_claims_only_its_fact(encod
     np.testing.assert_allclose(drawn.targets.values[1000], plain.targets.values.mean(axis=0), atol=1e-6)
 
 
+def test_tokens_are_dropped_only_from_reports_that_were_not_edited(encoder):
+    rows, reader = reports(500, 0), TextReader((encoder / "tokenizer.json").read_text(), Text())
+    texts = [row["text"] for row in rows]
+    plain = Examples(reader.read(texts).ids, labels_of(rows))
+    whole, thinned = (
+        Augmenter(SCHEMA, reader, texts, plain, 0).epoch(plain, Edits(0.3, 0.3, dropped)).ids[:500]
+        for dropped in (0, 0.5)
+    )
+    before, edited, after = (np.array(list(map(len, each))) for each in (plain.ids, whole, thinned))
+    assert 100 < (changed := edited != before).sum() < 400 and (after == edited)[changed].all()
+    assert (after - 2)[~changed].sum() / (before - 2)[~changed].sum() == pytest.approx(0.5, abs=0.05)
+
+
 def first_layers(name):
     whole = load_pretrained(name)
     tensors = {key: each for key, each in whole.tensors.items() if not re.match(r"encoder\.layer\.[2-9]", key)}

@@ -42,10 +42,8 @@ class Augmenter:
         self._reader, self._texts, self._train, self._rng = reader, texts, train, random.Random(seed)
         self._prevalence, self._english = train.targets.prevalence(), other_language_share(texts) < 0.5
         book = Phrasebook.count(texts, train.targets) if self._english else Phrasebook({}, [])
-        self._writer, self._phrases = (
-            Writer(book.subjects, self._neutral_word, self._stray_word, self._rng),
-            book.phrases,
-        )
+        self._writer = Writer(book.subjects, self._neutral_word, self._stray_word, self._rng)
+        self._phrases = book.phrases
         spans = schema.spans.values()
         self._facts = [found for s in spans if (found := [at for at in range(s.start, s.stop) if at in book.phrases])]
         self._variables = np.repeat(np.arange(len(spans)), [variable.width for variable in schema.variables.values()])
