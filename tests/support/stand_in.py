@@ -23,7 +23,7 @@ class StandIn(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = json.loads(raw) if raw.startswith((b"{", b"[")) else raw
+        body = json.loads(raw) if raw and "json" in self.headers.get("Content-Type", "") else raw
         request = SimpleNamespace(method=self.command, path=self.path, headers=self.headers, body=body)
         self.server.requests.append(request)
         reply = self.server.reply(request)
