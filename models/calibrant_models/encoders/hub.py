@@ -1,4 +1,4 @@
-"""A pretrained model's files, from a local folder or the Hugging Face hub. Nothing is downloaded twice."""
+"""A pretrained model's files, from a local folder or the Hugging Face hub. What is downloaded is kept."""
 
 import io
 import os

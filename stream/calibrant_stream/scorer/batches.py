@@ -78,6 +78,7 @@ def score_batch(model: Model, settings: Scorer, codecs: Codecs, records: list[Re
         result.reject(records[row], reasons[row])
     readable = [records[row] for row in rows]
     # A failure is retried, then halved down to the record that causes it. If the probes fail too, it is fatal.
+    # A recursive closure here would be a reference cycle, and keep each batch until the collector runs.
     pending = [(0, len(readable), ATTEMPTS)] if readable else []
     while pending:
         start, end, attempts = pending.pop()
