@@ -6,7 +6,7 @@ import joblib
 import numpy as np
 
 from benchmarks.measuring import best_seconds
-from calibrant_models.encoders.runtimes.openvino_backend import openvino
+from calibrant_models.encoders.runtimes.openvino_backend import new_core, openvino
 
 SIZE, PRODUCTS = 512, 100
 
@@ -19,7 +19,7 @@ def ceiling_flops(precision):
     for _ in range(PRODUCTS):
         x = ops.matmul(x, weight, False, True)
     settings = {"INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32", "NUM_STREAMS": cores}
-    model = openvino.Core().compile_model(openvino.Model(x, [given]), "CPU", settings)
+    model = new_core().compile_model(openvino.Model(x, [given]), "CPU", settings)
     requests, start = (
         [model.create_infer_request() for _ in range(cores)],
         rng.normal(size=(SIZE, SIZE)).astype(np.float32),

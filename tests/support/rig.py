@@ -130,7 +130,7 @@ class Rig:
 
     def stop(self, process):
         process.send_signal(signal.SIGTERM)
-        assert process.wait(60) == 0, self.log(process)
+        assert (status := process.wait(60)) == 0, f"It ended with status {status}.\n{self.log(process)}"
 
     def log(self, process=None):
         return "".join(self.logs[each].read_text() for each in ([process] if process else self.logs))

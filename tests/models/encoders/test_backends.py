@@ -124,6 +124,25 @@ def test_a_backend_that_misses_the_probes_is_refused(model):
         Network(replace(model.bundle, probes=probes.model_copy(update={"embeddings": probes.embeddings * 1.5})))
 
 
+def test_a_model_can_be_freed_on_another_thread_and_signals_still_arrive(bundle):
+    """As in a swap. A signal stack left behind by the model would be unmapped, or by then something else's memory."""
+    code = f"""
+import ctypes, gc, signal, threading, calibrant
+def signal_stack():
+    assert ctypes.CDLL(None).sigaltstack(None, stack := ctypes.create_string_buffer(64)) == 0
+    return stack.raw
+before = signal_stack()
+models = [calibrant.load({str(bundle)!r}, backend="openvino")]
+models[0].score(["V1 rolled over."])
+assert signal_stack() == before
+(thread := threading.Thread(target=lambda: (models.clear(), gc.collect()))).start()
+thread.join()
+signal.signal(signal.SIGTERM, lambda *_: print("heard"))
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "heard\n"
+
+
 def test_scoring_loads_neither_torch_nor_telemetry(bundle):
     code = f"import sys, calibrant; calibrant.load({str(bundle)!r}, backend='openvino').score(['a'])"
     code += "; print(*filter(sys.modules.get, sys.modules))"

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import joblib
@@ -20,8 +21,21 @@ sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 import openvino  # noqa: E402
 
 
+def new_core() -> Any:
+    """A core whose CPU plugin was loaded by a thread that has since ended.
+
+    The plugin gives the thread that loads it a signal stack, and unmaps that stack when it is freed, by whichever
+    thread. The next signal to the first thread, such as SIGTERM after a swap, would crash it or overwrite other data.
+    """
+    core = openvino.Core()
+    with ThreadPoolExecutor(1) as passing:
+        passing.submit(core.get_versions, "CPU").result()
+    return core
+
+
+@cache
 def has_bf16() -> bool:
-    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return "BF16" in new_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 class OpenVinoBackend:
@@ -46,7 +60,7 @@ class OpenVinoBackend:
         return list(self._pool.map(lambda at: reduce(at, self._infer(batches[at])), range(len(batches))))
 
     def _compile(self) -> None:
-        core, profiles = openvino.Core(), self.encoder.profiles(self.limits)
+        core, profiles = new_core(), self.encoder.profiles(self.limits)
         model = core.read_model(self.encoder.graph().SerializeToString())
         if (shape := profiles[0].least) == profiles[-1].most:
             model.reshape({name: list(shape) for name in ("ids", "mask")})
