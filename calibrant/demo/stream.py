@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import pyarrow.parquet as pq
@@ -23,7 +23,6 @@ from calibrant_stream.runtime.lifecycle import until_first
 from calibrant_stream.runtime.processes import Roles
 
 SAMPLES = 3
-LABELS_A_STEP = 250
 STALLED_AFTER_S = 120
 
 
@@ -31,14 +30,21 @@ class Stalled(RuntimeError):
     """A role has died, or nothing has moved for a long time."""
 
 
+class MonitorCounts(NamedTuple):
+    records: int = 0
+    labels: int = 0
+    alerts: int = 0
+
+
 @dataclass
 class Seen:
-    """On the calibrated and alerts topics."""
+    """On the calibrated and alerts topics, and in the monitor's file."""
 
     ids: Counter[str] = field(default_factory=Counter)
     records: int = 0
     samples: list[dict[str, Any]] = field(default_factory=list)
     alerts: set[str] = field(default_factory=set)
+    monitor: MonitorCounts = field(default_factory=MonitorCounts)
 
 
 async def stream(config: Config, roles: Roles, narratives: list[Keyed], labels: list[Keyed]) -> Seen:
@@ -47,16 +53,12 @@ async def stream(config: Config, roles: Roles, narratives: list[Keyed], labels: 
     with closing(Cluster(kafka)) as cluster:
         await prepare_topics(cluster, {**NEEDS["scorer"], **NEEDS["monitor"]})
 
-    async def label_late() -> None:
-        for start in range(0, len(labels), LABELS_A_STEP):
-            step = labels[start : start + LABELS_A_STEP]
-            while not all(key.decode() in seen.ids for key, _ in step):
-                await asyncio.sleep(0.1)
-            await publish(kafka, "labels", step)
-
     async def play() -> None:
         await publish(kafka, "narratives", narratives)
-        await label_late()
+        # A label that overtook its score would be tested later than the others, and each run would alert differently.
+        while seen.monitor.records < len(narratives):
+            await asyncio.sleep(0.1)
+        await publish(kafka, "labels", labels)
         while not _has_finished(config, seen, len(narratives), len(labels)):
             await asyncio.sleep(0.2)
 
@@ -86,19 +88,21 @@ async def _watch(config: Config, roles: Roles, seen: Seen, total: int) -> None:
                 rate = (seen.records - shown[1]) / (moved - shown[0])
                 terminal.say(f"  {seen.records:,} of {total:,} scored, {rate:,.0f} a second")
                 shown = (moved, seen.records)
+            if (counts := _monitor_counts(config)) != seen.monitor:
+                seen.monitor, moved = counts, time.monotonic()
     raise Stalled(f"The {', '.join(dead)} stopped." if dead else f"Nothing has moved for {STALLED_AFTER_S} s.")
 
 
-def _has_finished(config: Config, seen: Seen, reports: int, labels: int) -> bool:
-    if (
-        min(seen.records, sum(pq.read_metadata(f).num_rows for f in Path(config.sink.path).glob("*/*.parquet")))
-        < reports
-    ):
-        return False
+def _monitor_counts(config: Config) -> MonitorCounts:
     try:
         state = Store(config.monitor.state, read_only=True)
     except UserError:  # the monitor has not made it yet
-        return False
+        return MonitorCounts()
     with closing(state), state.transaction():
-        taken = state.count("records") >= reports and state.count("label_records") >= labels
-        return taken and len(seen.alerts) >= len(state.alerts())
+        return MonitorCounts(state.count("records"), state.count("label_records"), len(state.alerts()))
+
+
+def _has_finished(config: Config, seen: Seen, reports: int, labels: int) -> bool:
+    stored = sum(pq.read_metadata(file).num_rows for file in Path(config.sink.path).glob("*/*.parquet"))
+    monitored = seen.monitor.labels >= labels and len(seen.alerts) >= seen.monitor.alerts
+    return monitored and min(seen.records, stored) >= reports
