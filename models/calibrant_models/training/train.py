@@ -1,6 +1,5 @@
 """From a schema and a labelled table to a bundle and its test figures."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +17,7 @@ from calibrant_models.encoders.hub import revision_of
 from calibrant_models.encoders.runtimes.choice import RUNTIME_FAILURES, open_backend, successor
 from calibrant_models.encoders.text.familiarity import Vocabulary
 from calibrant_models.encoders.text.reader import TextReader
+from calibrant_models.encoders.text.sentences import sentences
 from calibrant_models.errors import require_extra
 from calibrant_models.evaluation.evaluate import Evaluation, EvaluationOptions, evaluate
 from calibrant_models.evaluation.samples import Sample, fingerprints
@@ -39,7 +39,6 @@ from calibrant_models.training.targets import Loss
 from calibrant_models.training.teaching import Teaching, plan_teaching
 
 Mode = Literal["full", "frozen", "fast"]
-SENTENCE = re.compile(r"\S.*?(?:[.!?](?= )|[。!?]|$)")
 SENTENCES_TO_TRY = 600
 
 
@@ -241,8 +240,8 @@ def _embed(backend: Backend, ids: Sequence[Ints], progress: Progress) -> Floats:
 
 def _embed_sentences(backend: Backend, reader: TextReader, dataset: Dataset, rows: Ints) -> Floats:
     rng = np.random.default_rng(0)
-    each = (SENTENCE.findall(dataset.texts[row]) for row in rng.choice(rows, min(SENTENCES_TO_TRY, 2 * len(rows))))
-    ids = reader.read([sentences[rng.integers(len(sentences))] for sentences in each]).ids
+    each = (sentences(dataset.texts[row]) for row in rng.choice(rows, min(SENTENCES_TO_TRY, 2 * len(rows))))
+    ids = reader.read([own[rng.integers(len(own))] for own in each]).ids
     return embed(backend, [tokens for tokens in ids if len(tokens)])
 
 
