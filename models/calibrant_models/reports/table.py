@@ -7,10 +7,10 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from calibrant_models.errors import UserError
-from calibrant_models.reports.cells import Ambiguous, BadCell, decimal_marks
+from calibrant_models.reports.cells import Ambiguous, BadCell, decimal_marks, is_missing
 from calibrant_models.reports.parser import Notation, reads_times
 from calibrant_models.reports.source import DateOrder, TableSource
-from calibrant_models.reports.times import date_orders
+from calibrant_models.reports.times import date_orders, parse_time, run_together
 from calibrant_models.schema import name_key
 
 T = TypeVar("T")
@@ -43,7 +43,16 @@ class Chunk:
             except Ambiguous:
                 return self.table.notation_of(column, timed=reads_times(parser)).applied_to(parser)(cell)
 
-        return self.parse(column, parse)
+        values, cells = self.parse(column, parse), self.cells[column]
+        guessed = parser is parse_time and not self.before and not self.table.stated.time_format
+        if guessed and (layouts := run_together(cells)):
+            raise self.error(
+                next(row for row, cell in enumerate(cells) if not is_missing(cell)),
+                column,
+                "may be seconds since 1970, or a date and time run together, and so may those below it. "
+                f"Give [columns] time_format or --time-format as {' or '.join([*layouts, 'epoch_s'])}",
+            )
+        return values
 
     def error(self, row: int, column: str, problem: str) -> UserError:
         cell = self.cells[column][row]

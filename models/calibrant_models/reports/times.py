@@ -6,6 +6,7 @@ seconds since 1970.
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
@@ -24,6 +25,8 @@ COUNTS = {  # the start, and the seconds in a unit
 }
 EXCEL_1990 = 32_874  # a smaller count of days is as likely to be SAS's or Unix's
 MS_1980 = 3.2e11  # a smaller count of 12 digits is more likely a date and time run together
+RUN_TOGETHER = ("%y%m%d%H%M", "%d%m%y%H%M", "%m%d%y%H%M")  # they have as many digits as seconds since 1970
+LEAST_TO_SUSPECT = 4  # distinct times. One count of seconds in a few hundred fits such a pattern by chance
 NUMBER = re.compile(r"\d+(\.\d*)?|\d{5},\d+")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?!\d)")
 PLAIN_UTC = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,6})?Z", re.ASCII)
@@ -57,6 +60,23 @@ def date_orders(cell: Any) -> set[DateOrder]:
     if int(match[1]) > 12 or (match[2] == "." and int(match[3]) <= 12):  # only day-first countries write dots
         return {"dmy"}
     return {"mdy"} if int(match[3]) > 12 else {"dmy", "mdy"}
+
+
+def run_together(cells: Iterable[Any]) -> list[str]:
+    """The patterns that fit every one of these times, which one by one would be read as seconds since 1970."""
+    layouts, seen = list(RUN_TOGETHER), set()
+    for text in ((parse_text(cell) or "").strip().zfill(10) for cell in cells if not is_missing(cell)):
+        if not (layouts := [layout for layout in layouts if _fits(text, layout)]):
+            break
+        seen.add(text)
+    return layouts if len(seen) >= LEAST_TO_SUSPECT else []
+
+
+def _fits(text: str, layout: str) -> bool:
+    try:
+        return datetime.strptime(text, layout).strftime(layout) == text
+    except ValueError:
+        return False
 
 
 def parse_time(cell: Any, order: DateOrder | None = None, layout: str | None = None) -> datetime | None:

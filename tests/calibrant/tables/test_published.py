@@ -108,6 +108,31 @@ def test_a_number_that_could_be_several_times_needs_a_format(cell, layout):
     assert parse_time(cell, layout=layout) == parse_time("2021-03-01T00:00:00Z", layout=layout) == march
 
 
+def times_of(cells, path, **options):
+    pq.write_table(pa.table({"text": ["It rolled."] * len(cells), "time": cells}), path)
+    table = ReportTable(FileSource(path, **options), Columns(time="time"), {})
+    return [time for reports in table for time in reports.fields["time"].to_pylist()]
+
+
+@pytest.mark.parametrize("layout", ["%y%m%d%H%M", "%d%m%y%H%M", "%m%d%y%H%M"])
+@pytest.mark.parametrize("stored_as", [str, int, float])
+def test_a_column_of_digits_run_together_is_not_taken_for_seconds(layout, stored_as, tmp_path):
+    times = [datetime(2016, 11, 13 + day, 8 + day, 30, tzinfo=UTC) for day in range(4)]
+    cells = [None, *(stored_as(time.strftime(layout)) for time in times)]
+    with pytest.raises(UserError, match=rf"row 2, column 'time'.*--time-format.*{layout}.*epoch_s"):
+        times_of(cells, tmp_path / "a.parquet")
+    assert times_of(cells, tmp_path / "a.parquet", time_format=layout) == [None, *times]
+    assert times_of(cells, tmp_path / "a.parquet", time_format="epoch_s")[1].timestamp() == int(cells[1])
+
+
+@pytest.mark.parametrize("step_s", [7, 60, 3600, 86_400])
+def test_columns_of_seconds_are_read_as_seconds(step_s, tmp_path):
+    rng = random.Random(step_s)
+    for start in [1_703_011_230, *(rng.randrange(10**9, 17 * 10**8) for _ in range(30))]:
+        counts = [start + step_s * row for row in range(20)]
+        assert [time.timestamp() for time in times_of(counts, tmp_path / "a.parquet")] == counts
+
+
 @pytest.mark.parametrize(
     ("cell", "layout"),
     [
