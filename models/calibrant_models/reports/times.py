@@ -26,7 +26,7 @@ COUNTS = {  # the start, and the seconds in a unit
 EXCEL_1990 = 32_874  # a smaller count of days is as likely to be SAS's or Unix's
 MS_1980 = 3.2e11  # a smaller count of 12 digits is more likely a date and time run together
 RUN_TOGETHER = ("%y%m%d%H%M", "%d%m%y%H%M", "%m%d%y%H%M")  # they have as many digits as seconds since 1970
-LEAST_TO_SUSPECT = 4  # distinct times. One count of seconds in a few hundred fits such a pattern by chance
+LEAST_TO_SUSPECT = 4  # distinct times. One or two counts of seconds in a hundred fit such a pattern by chance
 NUMBER = re.compile(r"\d+(\.\d*)?|\d{5},\d+")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?!\d)")
 PLAIN_UTC = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,6})?Z", re.ASCII)
@@ -66,17 +66,10 @@ def run_together(cells: Iterable[Any]) -> list[str]:
     """The patterns that fit every one of these times, which one by one would be read as seconds since 1970."""
     layouts, seen = list(RUN_TOGETHER), set()
     for text in ((parse_text(cell) or "").strip().zfill(10) for cell in cells if not is_missing(cell)):
-        if not (layouts := [layout for layout in layouts if _fits(text, layout)]):
+        if not (layouts := [layout for layout in layouts if text.isdigit() and _by_pattern(text, layout)]):
             break
         seen.add(text)
     return layouts if len(seen) >= LEAST_TO_SUSPECT else []
-
-
-def _fits(text: str, layout: str) -> bool:
-    try:
-        return datetime.strptime(text, layout).strftime(layout) == text
-    except ValueError:
-        return False
 
 
 def parse_time(cell: Any, order: DateOrder | None = None, layout: str | None = None) -> datetime | None:
@@ -105,17 +98,22 @@ def parse_time(cell: Any, order: DateOrder | None = None, layout: str | None = N
 
 def _formatted(cell: Any, layout: str) -> datetime:
     text = (parse_text(cell) or "").strip()
-    if layout not in COUNTS:
-        with suppress(ValueError):
-            time = datetime.strptime(text, layout)
-            # strptime takes one digit for two, so a number that has lost its leading 0 would be cut up wrongly.
-            if not text.isdigit() or time.strftime(layout) == text:
-                return time.replace(year=_past_year(time.year % 100)) if "%y" in layout else time
+    if layout not in COUNTS and (time := _by_pattern(text, layout)):
+        return time
     if ISO_DATE.match(text):
         return _written(text, None)
     if layout not in COUNTS:
         raise ValueError(text)
     return _counted(parse_number(cell, "comma" if "," in text else "point") or 0, layout)
+
+
+def _by_pattern(text: str, layout: str) -> datetime | None:
+    with suppress(ValueError):
+        time = datetime.strptime(text, layout)
+        # strptime takes one digit for two, so a number that has lost its leading 0 would be cut up wrongly.
+        if not text.isdigit() or time.strftime(layout) == text:
+            return time.replace(year=_past_year(time.year % 100)) if "%y" in layout else time
+    return None
 
 
 def _count(cell: Any) -> float:
