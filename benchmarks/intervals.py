@@ -1,7 +1,7 @@
 """Coverage of the 90% intervals, of single probabilities and of aggregates, in simulation."""
 
 from benchmarks.output import show
-from tests.support.coverage import TRUTHS, aggregate_coverage, probability_coverage
+from tests.support.coverage import TRUTHS, aggregate_coverage, far_out_coverage, probability_coverage
 
 if __name__ == "__main__":
     show(["truth", "coverage", "mean width"], [[truth, *probability_coverage(truth)] for truth in TRUTHS])
@@ -12,3 +12,5 @@ if __name__ == "__main__":
         for size, found in zip(sizes, aggregate_coverage(truth, sizes, 400), strict=True)
     ]
     show(["truth", "reports in the group", "coverage", "with a tenth labelled"], rows)
+    rows = [[others, far_out_coverage(2000, others)] for others in (0, 3, 30)]
+    show(["groups beside the one that is far out", "its coverage with 30 labels"], rows)

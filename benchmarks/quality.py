@@ -79,31 +79,6 @@ def scored_file(bundle, logits, path, **columns):
     return FileSource(save(pa.table(table.to_pydict() | columns), path))
 
 
-def coverage_by_site(trained, folder):
-    """Against each site's observed rate, for the variables with almost no unknown labels."""
-    test, card = labelled("test"), trained.bundle.card()
-    source, sites = (
-        scored_file(trained.bundle, trained.logits["2021"], folder / "scored.parquet"),
-        test.reports.fields["site"].to_numpy(),
-    )
-    names = {name: test.labels[:, at] for at, name in enumerate(BINARY) if np.mean(test.labels[:, at] < 0) < 0.01}
-    table = pa.table({"id": test.reports.ids, **{name: pa.array(y, mask=y < 0) for name, y in names.items()}})
-
-    def coverage(labels):
-        rows = [
-            row
-            for row in aggregate(source, ["site"], labels, cards=[card]).table.to_pylist()
-            if row["variable"] in names
-        ]
-        observed = [np.mean(y[(sites == row["site"]) & (y >= 0)]) for row in rows for y in [names[row["variable"]]]]
-        covered = [row["rate_low"] <= rate <= row["rate_high"] for row, rate in zip(rows, observed, strict=True)]
-        return np.mean(covered), np.mean([row["rate_high"] - row["rate_low"] for row in rows])
-
-    samples = (table.take(np.random.default_rng(seed).permutation(len(table))[: len(table) // 5]) for seed in range(10))
-    corrected = np.mean([coverage(FileSource(save(sample, folder / "labels.parquet"))) for sample in samples], axis=0)
-    show(["by site", "coverage", "mean width"], [["scores alone", *coverage(None)], ["a fifth labelled", *corrected]])
-
-
 def weighted_rate(trained, folder):
     weights = {part: np.array(labelled(part).chunks[0].cells["survey_weight"]) for part in ("train", "test")}
     maps = calibrate(
@@ -154,6 +129,5 @@ if __name__ == "__main__":
     against_scikit_learn(trained)
     policy_costs(trained)
     with tempfile.TemporaryDirectory() as scratch:
-        coverage_by_site(trained, Path(scratch))
         weighted_rate(trained, Path(scratch))
     small_tables()

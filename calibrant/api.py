@@ -1,6 +1,7 @@
 """What the commands do, for notebooks and programs.
 
-A table is a pandas or Polars data frame, an Arrow table or anything that exports one, or the path of a file.
+A table is a pandas or Polars data frame, an Arrow table or anything that exports one, a dataset of Arrow's or Hugging
+Face's, or the path of a file.
 `train` and `recalibrate` take a list of them too.
 """
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from calibrant.analysis.policy_file import check_replaceable_policy, write_policy_file
 from calibrant.extras import install_advice
-from calibrant.reports.pages import evaluation_page
+from calibrant.reports.pages import evaluation_page, update_page
 from calibrant.tables.source import FileSource
 from calibrant_models.bundle import check_replaceable, load_bundle
 from calibrant_models.drift.recovery import STATE_SUFFIXES, recalibrate_from_state
@@ -21,7 +22,7 @@ from calibrant_models.evaluation.decisions import Goals
 from calibrant_models.evaluation.evaluate import Evaluation, evaluate_table
 from calibrant_models.files import refuse_overwriting, write_atomically
 from calibrant_models.progress import Progress, silent
-from calibrant_models.reports.frames import FrameSource
+from calibrant_models.reports.frames import FrameSource, loaded
 from calibrant_models.reports.labelled import NoLabels
 from calibrant_models.reports.source import TableSource
 from calibrant_models.schema import Schema, read_schema
@@ -140,7 +141,7 @@ def recalibrate(
         update = recalibrate_from_state(load_bundle(Path(bundle)), sources[0].path, since, progress)
     else:
         update = recalibrate_from_tables(load_model(bundle, backend=backend), sources, progress)
-    update.bundle.save(Path(out))
+    update.bundle.save(Path(out), update_page(update))
     return update
 
 
@@ -153,6 +154,7 @@ def _several(given: Any) -> list[Any]:
 def _source(table: Any) -> TableSource:
     if isinstance(table, Location):
         return FileSource(Path(table))
+    table = loaded(table)
     if hasattr(table, "__arrow_c_stream__") and not hasattr(table, "columns"):  # a stream, which can be read only once
         table = pa.table(table)
     return table if isinstance(table, TableSource) else FrameSource(frame=table)

@@ -16,12 +16,12 @@ import pyarrow.fs
 from calibrant_models.bundle import Bundle, load_bundle
 from calibrant_models.card import BACKFILL_CARD, Card
 from calibrant_models.errors import UserError
+from calibrant_models.identity import name_key
 from calibrant_models.policy import Policy, read_policy
 from calibrant_models.reports.frames import BATCH_ROWS, FrameSource
 from calibrant_models.reports.kept import TIMESTAMP
 from calibrant_models.reports.parser import input_names
 from calibrant_models.reports.source import DateOrder, DecimalMark
-from calibrant_models.schema import name_key
 from calibrant_models.scoring.model import Model, open_model
 
 Location = str | Path

@@ -37,7 +37,7 @@ from calibrant_models.teachers.teacher import Answer, Question, Teacher, questio
 
 DEFAULT_TEACHER = "MoritzLaurer/deberta-v3-xsmall-zeroshot-v1.1-all-33"
 MULTILINGUAL_TEACHER = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli"
-JOURNALS = ".calibrant-answers"
+JOURNALS, JOURNAL_FORMAT = ".calibrant-answers", 2
 TRIAL_REPORTS = 10  # a teacher that has never answered is given up after these
 RANDOM_SHARE = 0.5  # of a limit; the rest goes where rare variables are likely to be
 CANDIDATES_A_REPORT = 20  # so that choosing among millions of rows takes no longer than reading the chosen
@@ -81,8 +81,9 @@ class Journal:
         file.seek(0)
         for line in file:
             with suppress(ValueError):  # the line that an interruption cut short
-                key, answer = orjson.loads(line)
-                self._answers[key] = answer
+                key, answer, *version = orjson.loads(line)
+                if version or not (8 < len(answer) <= 20 and answer[8] > 0.5):  # format 1 took a refusal for the ninth
+                    self._answers[key] = answer
 
     def __len__(self) -> int:
         return len(self._answers)
@@ -93,7 +94,7 @@ class Journal:
     def add(self, text: str, question: Question, answer: list[float]) -> None:
         with self._lock:
             self._answers[key := _digest(text, question)] = answer
-            self._file.write(b"\n" + orjson.dumps([key, answer]))
+            self._file.write(b"\n" + orjson.dumps([key, answer, JOURNAL_FORMAT]))
             self._file.flush()
 
 
@@ -113,7 +114,7 @@ def ask(
         ReportTable(source, schema.columns, version_of(schema.columns), need_time=False),
     )
     reader = TextReader(encoder_file(schema.text.encoder, "tokenizer.json").read_text("utf-8"), schema.text)
-    pool = read_pool(schema, table, reader, set(), seed)
+    pool = read_pool(schema, table, reader, seed)
     if not len(pool.shuffled):
         raise UserError(
             f"{source.path} has no report that is readable to {schema.text.encoder}. Check --text-column. For other "
@@ -139,7 +140,7 @@ def ask(
         raise UserError(f"Every request to {choice.name} failed, or gave no allowed answer. Check the server's log.")
     written = _table(schema, teacher, [reports[row] for row in sorted(rows)], answers)
     write_table(out, written.schema, [written])
-    notes = list(table.notes)
+    notes = [*table.notes, *teacher.notes]
     if skipped := len(pool.open) - len(distinct):
         notes.append(f"{skipped:,} rows repeat another's text or id, or cannot be read, and are left out.")
     if remembered:

@@ -106,11 +106,19 @@ def score_file(
 def _survey(table: ReportTable) -> _Survey:
     """A bad cell stops the run now, not hours into it."""
     pieces, texts, fields = [], hashlib.sha256(), hashlib.sha256()
-    for reports in table:
+    codes: set[str] = set()
+    for chunk in table.table.chunks(table.columns):
+        reports = table.reports(chunk)
+        codes.update(table.merged_codes(chunk))
         pieces.append(np.fromiter(map(hash, reports.ids), np.int64))
         texts.update(orjson.dumps(reports.texts))
         fields.update(b"".join(json_rows(reports.fields)))
     hashes, notes = np.concatenate([np.zeros(0, np.int64), *pieces]), list(table.notes)
+    notes += [
+        f"{name!r} held numbers in training, so 1.1 and 1.10 are one value. If it holds codes, train with "
+        f'keep_types = {{ "{name}" = "text" }} under [columns].'
+        for name in sorted(codes)
+    ]
     hashes.sort()
     if len(repeats := hashes[1:][hashes[1:] == hashes[:-1]]):
         example = next(id_ for reports in table for id_ in reports.ids if hash(id_) == repeats[0])

@@ -138,14 +138,17 @@ def aggregate(
     out: NewTable,
     more: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     by: Annotated[list[str] | None, Option(metavar="COLUMN…", help="Kept columns, month or year.")] = None,
-    labels: Annotated[Path | None, Option(help="A random labelled sample, to correct each group.")] = None,
+    amount: Annotated[
+        str | None, Option("--sum", metavar="COLUMN", help="A kept amount to total, such as a claim's cost.")
+    ] = None,
+    labels: Annotated[Path | None, Option(help="A random labelled sample, to correct the groups.")] = None,
     plot: Annotated[Path | None, Option(help="Write a trend plot: .svg, .png or .html.")] = None,
     weight: Annotated[str | None, Option(help="The column of sampling weights, in place of the bundle's.")] = None,
     unweighted: Annotated[bool, Option("--unweighted", help="Count every report equally.")] = False,
     bundle: Annotated[list[Path] | None, Option(help="The bundle behind a file that is not Parquet.")] = None,
     time_zone: Annotated[str, Option(help="Where months and years begin, such as Asia/Shanghai.")] = "UTC",
 ) -> None:
-    """Add scores up into expected counts and rates, with 90% intervals.
+    """Add scores up into expected counts, rates and amounts, with 90% intervals.
 
     Example: calibrant aggregate scored.parquet --by site year --out rates.csv
     """
@@ -167,9 +170,9 @@ def aggregate(
         target, picture = copies.output(out), plot and copies.output(plot)
         cards = [load_bundle(path).card() for path in bundle or []]
         source, sample = read(copies.input(scored)), read(copies.input(labels)) if labels else None
-        result = aggregation.aggregate(source, keys, sample, "" if unweighted else weight, cards, time_zone)
+        result = aggregation.aggregate(source, keys, sample, "" if unweighted else weight, cards, time_zone, amount)
         if picture:
-            trend.write_trend(picture, result.table, keys)
+            trend.write_trend(picture, result, keys)
         write_table(target, result.table.schema, [result.table])
     terminal.show_notes(result.notes)
     terminal.say(f"Wrote {len(result.table):,} rows to {shown(out)}.")

@@ -205,13 +205,13 @@ def recalibrate(
     """
     from calibrant import api
     from calibrant.reports import summaries, terminal
+    from calibrant_models.bundle import REPORT
 
     with terminal.progress_bar() as progress:
         update = api.recalibrate(bundle, list(map(read, tables)), out, since=since, backend=backend, progress=progress)
     summaries.show_update(update)
-    terminal.say(
-        f"Wrote bundle {update.bundle.id} to {out}" + ("." if update.better else ", with the old calibrators.")
-    )
+    unchanged = "" if update.better else ", with the old calibrators"
+    terminal.say(f"Wrote bundle {update.bundle.id} to {out}{unchanged}. Its report is {out / REPORT}.")
 
 
 @reads_tables
@@ -232,7 +232,8 @@ def learn(
     Example: calibrant learn bundle feedback.csv --out bundle2
     """
     from calibrant.reports import summaries, terminal
-    from calibrant_models.bundle import check_replaceable
+    from calibrant.reports.pages import update_page
+    from calibrant_models.bundle import REPORT, check_replaceable
     from calibrant_models.files import refuse_overwriting
     from calibrant_models.scoring.model import load_model
     from calibrant_models.training import learn as learning
@@ -244,7 +245,7 @@ def learn(
         update = learning.learn(model, read(feedback), read(texts) if texts else None, method, seed, progress)
     summaries.show_update(update)
     if update.better:
-        update.bundle.save(out)
-        terminal.say(f"Wrote bundle {update.bundle.id} to {out}.")
+        update.bundle.save(out, update_page(update))
+        terminal.say(f"Wrote bundle {update.bundle.id} to {out}. Its report is {out / REPORT}.")
     else:
         terminal.say("The update is no better on held-out feedback, so nothing was written.")

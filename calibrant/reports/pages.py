@@ -6,6 +6,7 @@ import jinja2
 
 from calibrant.reports import numbers, plots, words
 from calibrant_models.evaluation.evaluate import Evaluation
+from calibrant_models.training.update import Update
 
 PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader("calibrant.reports"),
@@ -26,3 +27,7 @@ PAGES.globals |= {"plots": plots, "words": words}
 
 def evaluation_page(evaluation: Evaluation) -> str:
     return PAGES.get_template("evaluation.html").render(e=evaluation)
+
+
+def update_page(update: Update) -> str:
+    return PAGES.get_template("update.html").render(e=update.evaluation(), u=update, judged=update.judged_answers())

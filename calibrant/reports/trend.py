@@ -1,4 +1,4 @@
-"""The plot of an aggregate: a panel for each variable or class, with its rates and their intervals.
+"""The plot of an aggregate: a panel for each variable or class, with its rates or sums and their intervals.
 
 Each group has a strip of its own, so that no interval hides another and no colour needs a key.
 """
@@ -15,21 +15,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
+from calibrant.analysis.aggregation.aggregate import RATES, SUMS, Aggregate
+from calibrant.analysis.aggregation.unscored import group_name
 from calibrant.reports.pages import PAGES
-from calibrant.reports.plots import BLUE, GREY, styled, svg
+from calibrant.reports.plots import BLUE, GREY, ORANGE, styled, svg
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.breakdown import natural_key
 from calibrant_models.files import atomic_file
-from calibrant_models.schema import name_key
+from calibrant_models.identity import name_key
 
 Row = dict[str, Any]
 SUFFIXES = (".svg", ".png", ".html")
 MOST_STRIPS, MOST_BARS, PANELS_ACROSS = 6, 30, 3
+INCOMPLETE = ""  # a key of each row that no column can have
 MOST_STEPS = 1200
 MOST_PIXELS = 60_000
 WIDTH_IN, TITLE_IN, AXIS_IN = 3.5, 0.5, 0.35
@@ -45,9 +47,17 @@ class _Layout:
     groups: list[str]
     steps: range  # months or years, with none left out
     changes: list[float]  # of bundle
+    amount: str | None  # whose sums are drawn in place of the rates
 
     def group_of(self, row: Row) -> str:
-        return _group(row, self.others)
+        return group_name(row, self.others)
+
+    def values(self, row: Row) -> list[float]:
+        """The estimate, and the ends of its interval."""
+        return [row[name] for name in (SUMS if self.amount else RATES)]
+
+    def written(self, value: float) -> str:
+        return _brief(value) if self.amount else f"{100 * value:.3g}%"
 
     @property
     def height_in(self) -> float:
@@ -60,17 +70,23 @@ def check_plottable(path: Path) -> None:
 
 
 @styled
-def write_trend(path: Path, table: pa.Table, keys: Sequence[str]) -> None:
-    rows = [row for row in table.to_pylist() if row["rate"] is not None]
-    layout = _lay_out(rows, keys)
+def write_trend(path: Path, result: Aggregate, keys: Sequence[str]) -> None:
+    every = zip(result.table.to_pylist(), result.unscored.flags, strict=True)
+    rows = [row | {INCOMPLETE: incomplete} for row, incomplete in every if row["rate"] is not None]
+    layout = _lay_out(rows, keys, result.amount)
     panels: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         if layout.group_of(row) in layout.groups and (not layout.period or _step(row[layout.period]) is not None):
             panels[": ".join(filter(None, (row["variable"], row["class"])))].append(row)
-    title, caption = f"Rates by {' and '.join(keys)}" if keys else "Rates", _caption(rows, layout)
+    title = f"Expected sums of {result.amount}" if result.amount else "Rates"
+    title, caption = f"{title} by {' and '.join(keys)}" if keys else title, _caption(rows, layout)
+    if result.unscored.note:
+        caption += f" {result.unscored.note}{' Such points are orange diamonds.' * any(r[INCOMPLETE] for r in rows)}"
     with atomic_file(path) as scratch:
         if path.suffix.lower() == ".html":
-            plots = {name: svg(_figure({"": own}, layout), _describe(name, own)) for name, own in panels.items()}
+            plots = {
+                name: svg(_figure({"": own}, layout), _describe(name, own, layout)) for name, own in panels.items()
+            }
             scratch.write_text(
                 PAGES.get_template("trend.html").render(title=title, caption=caption, panels=plots), "utf-8"
             )
@@ -82,7 +98,7 @@ def write_trend(path: Path, table: pa.Table, keys: Sequence[str]) -> None:
             _save_png(figure, scratch)
 
 
-def _lay_out(rows: list[Row], keys: Sequence[str]) -> _Layout:
+def _lay_out(rows: list[Row], keys: Sequence[str], amount: str | None) -> _Layout:
     period = next(
         (key for name in ("month", "year") for key in keys if name_key(key) == name and _runs_on(rows, key)), None
     )
@@ -91,16 +107,13 @@ def _lay_out(rows: list[Row], keys: Sequence[str]) -> _Layout:
     sizes: Counter[str] = Counter()
     bundles = defaultdict(set)
     for row in rows:
-        sizes[_group(row, others)] += row["reports"]
+        sizes[group_name(row, others)] += row["reports"]
         if period and (step := _step(row[period])) is not None:
             bundles[step].update(row["bundles"].split())
     groups = sorted((name for name, _ in sizes.most_common(MOST_STRIPS if period else MOST_BARS)), key=natural_key)
     changes = [(a + b) / 2 for a, b in pairwise(sorted(bundles)) if bundles[a] != bundles[b]]
-    return _Layout(period, others, groups, range(min(bundles, default=0), max(bundles, default=0) + 1), changes)
-
-
-def _group(row: Row, keys: Sequence[str]) -> str:
-    return ", ".join(f"{key} {'(empty)' if row[key] is None else row[key]}" for key in keys)
+    steps = range(min(bundles, default=0), max(bundles, default=0) + 1)
+    return _Layout(period, others, groups, steps, changes, amount)
 
 
 def _runs_on(rows: list[Row], key: str) -> bool:
@@ -125,9 +138,9 @@ def _caption(rows: list[Row], layout: _Layout) -> str:
     corrected, groups = {bool(row["labels"]) for row in rows}, len(set(map(layout.group_of, rows)))
     source = "These are the model's estimates, not corrected by labels."
     if True in corrected:
-        source = "These rates are corrected by labels."
+        source = f"These {'sums' if layout.amount else 'rates'} are corrected by labels."
     if corrected == {True, False}:
-        source = "Filled points are corrected by labels, and hollow ones are the model's estimates alone."
+        source += " A hollow point has none of its own: other groups' labels correct it, if its variable has any."
     parts = [source, "Each point has a 90% interval."]
     if layout.changes:
         parts.append("A dashed line marks a change of bundle.")
@@ -138,9 +151,9 @@ def _caption(rows: list[Row], layout: _Layout) -> str:
     return " ".join(parts)
 
 
-def _describe(name: str, rows: list[Row]) -> str:
-    rates = [row["rate"] for row in rows]
-    return f"{name}: {len(rates)} rates, from {min(rates):.1%} to {max(rates):.1%}"
+def _describe(name: str, rows: list[Row], layout: _Layout) -> str:
+    values = [layout.values(row)[0] for row in rows]
+    return f"{name}: {len(values)} points, from {layout.written(min(values))} to {layout.written(max(values))}"
 
 
 def _figure(panels: dict[str, list[Row]], layout: _Layout, heading: str = "") -> Figure:
@@ -164,43 +177,52 @@ def _figure(panels: dict[str, list[Row]], layout: _Layout, heading: str = "") ->
 
 
 def _draw_strips(axes: Axes, rows: list[Row], layout: _Layout) -> None:
-    """All on one scale, from 0."""
-    top, steps = MaxNLocator(4).tick_values(0, max(0.001, *(row["rate_high"] for row in rows)))[-1], layout.steps
+    """All on one scale, which takes in 0."""
+    ends = [0, 0.001, *(value for row in rows for value in layout.values(row))]
+    (bottom, *_, top), steps = MaxNLocator(4).tick_values(min(ends), max(ends)), layout.steps
     bases = STRIP_SPACING * np.arange(len(layout.groups))[::-1]
     for base, group in zip(bases, layout.groups, strict=True):
         own = {_step(row[layout.period or ""]): row for row in rows if layout.group_of(row) == group}
-        rate, low, high = (
-            base + np.array([own[step][name] if step in own else np.nan for step in steps]) / top
-            for name in ("rate", "rate_low", "rate_high")
-        )
-        axes.axhline(base, color=GREY, linewidth=0.5)
+        values = np.array([layout.values(own[step]) if step in own else [np.nan] * 3 for step in steps])
+        middle, low, high = base + (values.T - bottom) / (top - bottom)
+        axes.axhline(base - bottom / (top - bottom), color=GREY, linewidth=0.5)
         axes.vlines(steps, low, high, BLUE, alpha=0.3, linewidth=min(120 / len(steps), 5))
-        axes.plot(steps, rate, color=BLUE, linewidth=1)
-        axes.scatter(
-            steps, rate, 9, [_fill(own.get(step)) for step in steps], edgecolors=BLUE, linewidths=0.7, zorder=3
-        )
+        axes.plot(steps, middle, color=BLUE, linewidth=1)
+        _draw_points(axes, [(x, y, own[x]) for x, y in zip(steps, middle, strict=True) if x in own], 9)
         axes.text(steps[0] - 0.5, base + 1.08, f"  {_short(group, 40)}")
     for change in layout.changes:
         axes.axvline(change, color=GREY, linestyle="--")
     shown, monthly = steps[:: math.ceil(len(steps) / 4)], "-" in str(rows[0][layout.period or ""])
     axes.set_xticks(shown, [f"{step // 12}-{step % 12 + 1:02d}" if monthly else str(step) for step in shown])
-    axes.set_yticks([*bases, *(bases + 1)], ["0"] * len(bases) + [f"{100 * top:g}%"] * len(bases))
+    axes.set_yticks([*bases, *(bases + 1)], [layout.written(end) for end in (bottom, top) for _ in bases])
     axes.set(xlim=(steps[0] - 0.5, steps[-1] + 0.5), ylim=(-0.08, bases[0] + 1.4))
 
 
 def _draw_bars(axes: Axes, rows: list[Row], layout: _Layout) -> None:
     places = [layout.groups.index(layout.group_of(row)) for row in rows]
-    axes.hlines(
-        places, [row["rate_low"] for row in rows], [row["rate_high"] for row in rows], BLUE, alpha=0.3, linewidth=5
-    )
-    axes.scatter([row["rate"] for row in rows], places, 14, list(map(_fill, rows)), edgecolors=BLUE, zorder=3)
+    middle, low, high = zip(*map(layout.values, rows), strict=True)
+    axes.hlines(places, low, high, BLUE, alpha=0.3, linewidth=5)
+    _draw_points(axes, list(zip(middle, places, rows, strict=True)), 14)
     axes.set_yticks(range(len(layout.groups)), [_short(group, 17) or "all reports" for group in layout.groups])
-    axes.set(ylim=(len(layout.groups) - 0.5, -0.5), xlim=(0, None))
-    axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=PercentFormatter(1))
+    axes.set(ylim=(len(layout.groups) - 0.5, -0.5), xlim=(0 if min(low) >= 0 else None, None))
+    axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=lambda value, _: layout.written(value))
 
 
-def _fill(row: Row | None) -> str:
-    return BLUE if row and row["labels"] else "white"
+def _draw_points(axes: Axes, points: Sequence[tuple[float, float, Row]], size: int) -> None:
+    for incomplete, colour, marker in ((False, BLUE, "o"), (True, ORANGE, "D")):
+        if own := [point for point in points if point[2][INCOMPLETE] == incomplete]:
+            x, y, rows = zip(*own, strict=True)
+            fills = [colour if row["labels"] else "white" for row in rows]
+            axes.scatter(
+                x, y, size * (1 + incomplete), fills, marker=marker, edgecolors=colour, linewidths=0.8, zorder=3
+            )
+
+
+def _brief(amount: float) -> str:
+    for least, letter in ((1e9, "bn"), (1e6, "m"), (1e3, "k")):
+        if abs(amount) >= least:
+            return f"{amount / least:.4g}{letter}"
+    return f"{amount:.4g}"
 
 
 def _short(name: str, most: int) -> str:

@@ -7,8 +7,8 @@ import orjson
 
 from calibrant.tables.lines import text_lines
 from calibrant_models.errors import UserError
+from calibrant_models.identity import name_key
 from calibrant_models.reports.source import Row, Rows, TableSource
-from calibrant_models.schema import name_key
 
 
 class JsonLines(Rows):

@@ -8,24 +8,41 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from calibrant_models.errors import UserError
-from calibrant_models.reports.frames import BATCH_ROWS, ArrowRows
+from calibrant_models.reports.frames import BATCH_ROWS, ArrowRows, range_indexes, with_range_index
+from calibrant_models.reports.table import CHUNK_BYTES
 
 
 class Parquet(ArrowRows):
+    """A folder is one table, with a column for each level of folders named like year=2021."""
+
     def __init__(self, path: Path) -> None:
-        self._folder = _open_folder(path) if path.is_dir() else None
-        super().__init__(path, self._folder.schema if self._folder else parquet_schema(path))
+        self._files, schema = _open_folder(path) if path.is_dir() else ({path: {}}, parquet_schema(path))
+        super().__init__(path, schema)
 
     def _batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        if self._folder:
-            for file in self._folder.get_fragments():
-                try:
-                    yield from file.to_batches(self._folder.schema, columns, batch_size=BATCH_ROWS, use_threads=False)
-                except pa.ArrowInvalid as error:
-                    raise UserError(f"{file.path} does not fit the other files ({error}). Give it alone.") from None
-        else:
-            with pq.ParquetFile(self._path, pre_buffer=False, buffer_size=1 << 20) as file:
-                yield from file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+        for path, levels in self._files.items():
+            metadata = pq.read_metadata(path)
+            schema = metadata.schema.to_arrow_schema()
+            stored = [name for name in columns if name in schema.names]
+            # Cells that repeat one long text then share it.
+            texts = [name for name in stored if schema.field(name).type in (pa.string(), pa.large_string())]
+            settings = {"metadata": metadata, "read_dictionary": texts, "pre_buffer": False, "buffer_size": 1 << 20}
+            with pq.ParquetFile(path, **settings) as file:
+                batches = file.iter_batches(_batch_rows(metadata, stored), columns=stored, use_threads=False)
+                for batch in with_range_index(batches, schema, metadata.num_rows, columns, path):
+                    for name in (name for name in columns if name not in batch.schema.names):
+                        batch = batch.append_column(
+                            name, pa.repeat(pa.scalar(levels.get(name), pa.string()), len(batch))
+                        )
+                    yield batch
+
+
+def _batch_rows(metadata: pq.FileMetaData, columns: list[str]) -> int:
+    """Fewer, where the cells are long."""
+    groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
+    wanted = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path in columns]
+    sizes = [sum(each.column(at).total_uncompressed_size for at in wanted) / (each.num_rows or 1) for each in groups]
+    return int(min(BATCH_ROWS, CHUNK_BYTES // max([1, *sizes]) + 1))
 
 
 def parquet_schema(path: Path) -> pa.Schema:
@@ -43,13 +60,13 @@ def parquet_files(folder: Path) -> list[Path]:
     return sorted(file for file in found if not any(part[0] in "._" for part in file.relative_to(folder).parts))
 
 
-def _open_folder(folder: Path) -> pyarrow.dataset.Dataset:
-    """As one table, with a column for each level of folders named like year=2021."""
+def _open_folder(folder: Path) -> tuple[dict[Path, dict[str, str | None]], pa.Schema]:
+    """Each file with the values that its folders' names give, and the columns of them all."""
     if not (files := parquet_files(folder)):
         raise UserError(f"{folder} is a folder with no .parquet files. Name a table, or a folder of Parquet files.")
     stored = [parquet_schema(file) for file in files]
     for file, own in zip(files, stored, strict=True):
-        if set(own.names) != set(stored[0].names):
+        if {*own.names, *range_indexes(own)} != {*stored[0].names, *range_indexes(stored[0])}:
             raise UserError(f"{file} and {files[0]} have different columns. Give them one at a time.")
     keys = dict.fromkeys(p.split("=")[0] for file in files for p in file.relative_to(folder).parts[:-1] if "=" in p)
     try:
@@ -57,9 +74,11 @@ def _open_folder(folder: Path) -> pyarrow.dataset.Dataset:
     except pa.ArrowException as error:
         raise UserError(f"The files in {folder} do not make one table ({error}). Give them one at a time.") from None
     levels = pa.schema([(key, pa.string()) for key in keys if key not in schema.names])  # as text, so 007 stays 007
-    return pyarrow.dataset.dataset(
+    dataset = pyarrow.dataset.dataset(
         list(map(str, files)),
         pa.schema([*schema, *levels]),
         partitioning=pyarrow.dataset.partitioning(levels, flavor="hive") if len(levels) else None,
         partition_base_dir=str(folder),
     )
+    found = (pyarrow.dataset.get_partition_keys(each.partition_expression) for each in dataset.get_fragments())
+    return dict(zip(files, found, strict=True)), pa.schema([*schema, *levels], stored[0].metadata)

@@ -8,10 +8,11 @@ from typing import Any
 import python_calamine
 
 from calibrant.tables.grid import HEADER_WITHIN, Grid, find_header
+from calibrant.tables.workbook_size import check_size
 from calibrant_models.errors import UserError
+from calibrant_models.identity import name_key
 from calibrant_models.reports.cells import parse_text
 from calibrant_models.reports.source import Row, TableSource
-from calibrant_models.schema import name_key
 
 
 class Workbook(Grid):
@@ -19,6 +20,7 @@ class Workbook(Grid):
 
     def __init__(self, source: TableSource, expected: Sequence[str]) -> None:
         self._path = source.path
+        check_size(source.path)
         try:
             with python_calamine.CalamineWorkbook.from_path(source.path) as book:
                 merged = source.path.suffix.lower() != ".ods"  # calamine cannot read those of OpenDocument
@@ -39,7 +41,7 @@ class Workbook(Grid):
         self._wide_columns: list[tuple[int, int]] = []
         top_rows = list(islice(enumerate(self._sheet.iter_rows(), 1), HEADER_WITHIN))
         header = find_header(top_rows, expected)[1]
-        self._take_header(header and self._whole_header(header[0], dict(top_rows)), expected)
+        self._take_header(header and self._whole_header(header[0], dict(top_rows)), top_rows, expected)
         self._narrative = next(
             (at for at in self._essential if name_key(self.names[at]) == name_key(expected[-1])), None
         )

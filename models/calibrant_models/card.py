@@ -13,10 +13,11 @@ import pyarrow as pa
 from pydantic import ConfigDict, Field
 
 from calibrant_models.errors import UserError
+from calibrant_models.identity import name_key
 from calibrant_models.policy import Policy, Rule
 from calibrant_models.reports.kept import TIMESTAMP, KeptType
 from calibrant_models.reports.parser import Kept, field_schema
-from calibrant_models.schema import Schema, name_key
+from calibrant_models.schema import Schema
 from calibrant_models.stored import FloatArray, Stored, check_format
 
 FORMAT = 2

@@ -1,13 +1,12 @@
 """What to read from a report, and what to predict."""
 
-import re
-import unicodedata
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from calibrant_models.identity import name_key
 from calibrant_models.outcomes import BINARY_CLASSES
 from calibrant_models.reports.source import DateOrder, check_time_format
 from calibrant_models.settings import Section, read_settings
@@ -20,11 +19,6 @@ Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isin
 TimeFormat = Annotated[str, AfterValidator(check_time_format)]
 
 
-def name_key(name: str) -> str:
-    """The form in which column and class names are compared: case, width and spacing do not count."""
-    return re.sub(r"[\s_\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
-
-
 class Columns(Section):
     id: Names = Field(("id",), min_length=1)
     text: Names = Field(("text",), min_length=1)
@@ -34,8 +28,16 @@ class Columns(Section):
     date_order: DateOrder | None = None
     version: str | None = None
     keep: Names = ()
+    # For training, in place of a guess. A bundle holds every kept column's type apart from its schema.
+    keep_types: dict[str, Literal["text", "integer", "number"]] = Field({}, exclude=True)
     weight: str | None = None
     split: str | None = None
+
+    @model_validator(mode="after")
+    def _types_are_of_kept_columns(self) -> Self:
+        if strays := sorted(self.keep_types.keys() - set(self.keep)):
+            raise ValueError(f"keep_types has {strays[0]!r}, which is not in keep")
+        return self
 
 
 class Text(Section):

@@ -8,7 +8,6 @@ from contextlib import closing
 from functools import cache
 from typing import Any
 
-import numpy as np
 import orjson
 
 from calibrant_models.bundle import load_bundle
@@ -44,7 +43,9 @@ def publish_table(
     notes = [] if labels else ReportTable(source, bundle.schema.columns, bundle.kept).notes
 
     def records() -> Iterator[Keyed]:
-        return label_records(source, bundle.schema) if labels else narrative_records(source, bundle.schema, bundle.kept)
+        if labels:
+            return label_records(source, bundle.schema, notes)
+        return narrative_records(source, bundle.schema, bundle.kept)
 
     deque(records(), maxlen=0)
     return asyncio.run(publish(config.kafka, kind, records(), rate)), config.kafka.topic(kind), notes
@@ -98,8 +99,8 @@ def narrative_records(source: TableSource, schema: Schema, kept: Kept) -> Iterat
             yield id_.encode(), value
 
 
-def label_records(source: TableSource, schema: Schema) -> Iterator[Keyed]:
-    """From a table of labels, or one of right/wrong feedback."""
+def label_records(source: TableSource, schema: Schema, notes: list[str] | None = None) -> Iterator[Keyed]:
+    """From a table of labels, or one of right/wrong feedback. `notes` is filled with those on the labels."""
     kept: Kept = {schema.columns.weight: "weight"} if schema.columns.weight else {}
     kept = {**kept, **version_of(schema.columns)}
     columns = schema.columns.model_copy(update={"time": None})
@@ -112,7 +113,7 @@ def label_records(source: TableSource, schema: Schema) -> Iterator[Keyed]:
             )
         table = ReportTable(source, columns, kept)
     feedback = all(map(table.table.find, COLUMNS))
-    for record in _feedback(table, schema) if feedback else _labels(table, schema):
+    for record in _feedback(table, schema) if feedback else _labels(table, schema, [] if notes is None else notes):
         yield record["id"].encode(), orjson.dumps(record)
 
 
@@ -124,14 +125,11 @@ def _id_parts(table: ReportTable, chunk: Chunk, names: tuple[str, ...], ids: lis
     return {name: chunk.parse(own, parse_id) for name, own in zip(names, table.id_columns, strict=True)}
 
 
-def _labels(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:
-    data = read_labelled(table, schema)
+def _labels(table: ReportTable, schema: Schema, notes: list[str]) -> Iterator[dict[str, Any]]:
+    data = read_labelled(table, schema).each_id_once()
+    notes[:] = data.notes
     spell = {name: cache(LabelParser(name, variable).spelling) for name, variable in schema.variables.items()}
-    rows = list(zip(data.reports.unique_ids, data.labels.tolist(), data.weights.tolist(), strict=True))
-    # A label that comes again is a correction, so those of a later version go later.
-    for id_, codes, weight in (
-        rows[row] for row in np.nan_to_num(data.reports.versions, nan=-np.inf).argsort(kind="stable")
-    ):
+    for id_, codes, weight in zip(data.reports.unique_ids, data.labels.tolist(), data.weights.tolist(), strict=True):
         labels = {name: spell[name](code) for name, code in zip(spell, codes, strict=True) if code >= 0}
         if labels:
             yield {"id": id_, **labels, **({"weight": weight} if data.weighted or not weight else {})}

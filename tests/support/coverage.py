@@ -6,7 +6,9 @@ import numpy as np
 from scipy.special import expit, logit
 
 from calibrant import Calibrator
-from calibrant.analysis.aggregation.estimates import Sums, from_scores, with_labels
+from calibrant.analysis.aggregation.doubts import UNMEASURED_SPREAD
+from calibrant.analysis.aggregation.estimates import Rows, Sums, calibration_sd, from_scores, with_labels
+from calibrant.analysis.aggregation.shifts import Prior
 
 CALIBRATION_ROWS = 1100
 # The mean and spread of the model's logits, and the true rate at each.
@@ -40,6 +42,26 @@ def probability_coverage(truth, sets=200):
     return np.mean(covered), np.mean(widths)
 
 
+def pooled(groups, p, y, labelled, common=0.1**2, spread=0.3**2, w=None):
+    """Each group's total and interval, given the labels of those rows."""
+    known, w, v = np.full(len(y), np.nan), np.ones(len(y)) if w is None else w, p * (1 - p)
+    known[labelled] = y[labelled]
+    every = Rows(groups, w, p[:, None], known[:, None])
+    prior = Prior(common + UNMEASURED_SPREAD / 2, spread + UNMEASURED_SPREAD / 2, v @ (1 - 2 * p) / v.sum())
+    return with_labels(every, [every], groups.max() + 1, [prior])[:, 0]
+
+
+def far_out_coverage(runs, others, labels=30, size=300):
+    """How often the interval holds the real count of a group that is forecast at 20% and occurs at 80%."""
+    rng, groups, covered = np.random.default_rng(2), np.repeat(np.arange(others + 1), size), []
+    for _ in range(runs):
+        p = expit(rng.normal(logit(0.19), 0.5, len(groups)))
+        y = rng.uniform(size=len(p)) < np.where(groups == 0, 0.8, p)
+        _, low, high = pooled(groups, p, y, np.arange(len(p)) % size < labels)[0]
+        covered.append(low <= y[:size].sum() <= high)
+    return np.mean(covered)
+
+
 def aggregate_coverage(truth, sizes, sets=200):
     """For groups of each size: how often the interval holds the real rate, without labels and with a tenth."""
     rng, covered = np.random.default_rng(1), []
@@ -49,9 +71,10 @@ def aggregate_coverage(truth, sizes, sets=200):
             z, _, y = draw(truth, rng, size)
             p, sample = calibrator.predict_proba(z), slice(size // 10)
             v = p * (1 - p)
-            sums = Sums(size, p.sum(), v.sum(), v.sum(), v @ logit(p))
-            plain = from_scores([(sums, calibrator.calibration_.shared_error[0])])
-            corrected = with_labels([sums], size, (y - p)[sample], np.ones(size)[sample])
-            row.append([each.low <= y.mean() <= each.high for each in (plain, corrected)])
+            parts = [
+                (Sums(size, 0, p.sum(), v.sum(), v.sum(), v @ logit(p), v @ p), calibrator.calibration_.shared_error[0])
+            ]
+            [corrected] = pooled(np.zeros(size, int), p, y, sample, (calibration_sd(parts) / v.sum()) ** 2, 0)
+            row.append([low <= y.sum() <= high for _, low, high in (from_scores(parts), corrected)])
         covered.append(row)
     return np.mean(covered, axis=0)

@@ -1,7 +1,9 @@
-"""Expected counts and rates by group, in flat memory: DuckDB does the sums and spills to disk."""
+"""Expected counts, rates and amounts by group, in flat memory: DuckDB does the sums and spills to disk."""
 
+import math
 import tempfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,40 +13,39 @@ import joblib
 import numpy as np
 import pyarrow as pa
 
-from calibrant.analysis.aggregation.columns import Quantity
-from calibrant.analysis.aggregation.estimates import ASSUMED_CALIBRATION_ROWS, from_scores, with_labels
-from calibrant.analysis.aggregation.residuals import label_residuals
+from calibrant.analysis.aggregation.doubts import Doubts
+from calibrant.analysis.aggregation.estimates import ASSUMED_CALIBRATION_ROWS, Estimate, with_labels
+from calibrant.analysis.aggregation.labels import JoinedLabels
 from calibrant.analysis.aggregation.sources import Scored, open_scored
-from calibrant.analysis.aggregation.sums import Part, keep_latest, sum_groups
-from calibrant_kernels.arrays import Floats
-from calibrant_models.calibration.intervals import ASSUMED_SPREAD
+from calibrant.analysis.aggregation.sums import AMOUNT, COUNT, Group, Key, keep_latest, sum_groups, unevenness
+from calibrant.analysis.aggregation.unscored import Unscored, find_unscored
 from calibrant_models.card import Card
 from calibrant_models.errors import UserError
+from calibrant_models.identity import name_key
 from calibrant_models.reports.source import TableSource
-from calibrant_models.schema import name_key
 
 MEMORY_LIMIT = "400MB"
 NUMBER = pa.float64()
+COUNTS, RATES = ("expected_count", "count_low", "count_high"), ("rate", "rate_low", "rate_high")
+SUMS = ("expected_sum", "sum_low", "sum_high")
 FIGURES = {
     "variable": pa.string(),
     "class": pa.string(),
     "reports": pa.int64(),
     "unscored": pa.int64(),
-    "expected_count": NUMBER,
-    "count_low": NUMBER,
-    "count_high": NUMBER,
-    "rate": NUMBER,
-    "rate_low": NUMBER,
-    "rate_high": NUMBER,
+    **dict.fromkeys((*COUNTS, *RATES), NUMBER),
     "labels": pa.int64(),
     "bundles": pa.string(),
 }
+AMOUNT_FIGURES = {**dict.fromkeys((*SUMS, "scored_sum", "unscored_sum"), NUMBER), "blank_amounts": pa.int64()}
 
 
 @dataclass(frozen=True)
 class Aggregate:
-    table: pa.Table  # the group's columns, then FIGURES
+    table: pa.Table  # the group's columns, then FIGURES, then AMOUNT_FIGURES if there is an amount
     notes: list[str]
+    amount: str | None
+    unscored: Unscored
 
 
 def aggregate(
@@ -54,94 +55,120 @@ def aggregate(
     weight: str | None = None,
     cards: Sequence[Card] = (),
     time_zone: str = "UTC",
+    amount: str | None = None,
 ) -> Aggregate:
-    """Months and years begin at midnight in `time_zone`. A `weight` of "" counts every report equally."""
-    if len(set(map(name_key, [*by, *FIGURES]))) < len(by) + len(FIGURES):
-        raise UserError(f"--by {' '.join(by)} names a column twice, or one of the output's own: {', '.join(FIGURES)}.")
-    with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
-        settings: dict[str, Any] = {
-            "memory_limit": MEMORY_LIMIT,
-            "threads": min(joblib.cpu_count(), 4),
-            "temp_directory": scratch,
-            "preserve_insertion_order": False,
-            "autoinstall_known_extensions": False,
-        }
-        with duckdb.connect(config=settings) as db:
-            _set_time_zone(db, time_zone)
-            db.execute("SET enable_progress_bar = false; SET enable_external_file_cache = false")
-            scored = open_scored(db, source, by, weight, cards, Path(scratch))
-            keys, notes = [f"k{at}" for at in range(len(by))], keep_latest(db, source, scored)
-            key_types = db.sql(f"SELECT {', '.join([*keys, 'ok'])} FROM scored LIMIT 0").to_arrow_table().schema.types
-            groups = sum_groups(db, keys, len(scored.quantities))
-            residuals = label_residuals(db, keys, scored, labels, notes) if labels else {}
-    rows = [
-        dict(zip(by, key, strict=True)) | _figures(scored, by, at, parts, residuals.get((key, at)))
-        for key, parts in groups.items()
-        for at in range(len(scored.quantities))
-    ]
-    bundles = {part.bundle for parts in groups.values() for part in parts}
+    """Months and years begin at midnight in `time_zone`. A `weight` of "" counts every report equally.
+
+    `amount` is a column to total.
+    """
+    figures = FIGURES | (AMOUNT_FIGURES if amount else {})
+    if len(set(map(name_key, [*by, *figures]))) < len(by) + len(figures):
+        raise UserError(f"--by {' '.join(by)} names a column twice, or one of the output's own: {', '.join(figures)}.")
+    with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch, _connect(scratch, time_zone) as db:
+        scored = open_scored(db, source, by, weight, amount, cards, Path(scratch))
+        keys, notes = [f"k{at}" for at in range(len(by))], keep_latest(db, source, scored)
+        key_types = db.sql(f"SELECT {', '.join([*keys, 'ok'])} FROM scored LIMIT 0").to_arrow_table().schema.types
+        counts = sum_groups(db, keys, len(scored.quantities), COUNT)
+        joined = JoinedLabels(db, scored, list(counts), key_types, labels) if labels else None
+        estimator = _Estimator(scored, by, counts, joined)
+        rows = list(_count_rows(estimator))
+        shares = [0.0] * len(rows)
+        if amount:
+            sums = sum_groups(db, keys, len(scored.quantities), AMOUNT)
+            shares = _add_sums(rows, sums, estimator.estimates(sums, AMOUNT, unevenness(db)))
+            if blanks := sum(group.blanks for group in sums.values()):
+                notes.append(f"Reports with a blank {amount!r}: {blanks:,}. They are counted, and add nothing to sums.")
+    unscored = find_unscored(rows, by, amount, shares)
+    notes += [*(joined.notes if joined else ()), *_bundle_notes(scored, counts), *filter(None, [unscored.note])]
+    table = pa.Table.from_pylist(rows, pa.schema([*zip(by, key_types, strict=False), *figures.items()]))
+    return Aggregate(table, notes, amount, unscored)
+
+
+def _connect(scratch: str, time_zone: str) -> duckdb.DuckDBPyConnection:
+    settings: dict[str, Any] = {
+        "memory_limit": MEMORY_LIMIT,
+        "threads": min(joblib.cpu_count(), 4),
+        "temp_directory": scratch,
+        "preserve_insertion_order": False,
+        "autoinstall_known_extensions": False,
+    }
+    db = duckdb.connect(config=settings)
+    if not db.execute("SELECT 1 FROM pg_timezone_names() WHERE name = ?", [time_zone]).fetchall():
+        raise UserError(f"--time-zone {time_zone} is not known. Give a name such as Asia/Shanghai or America/New_York.")
+    db.execute("SET TimeZone = ?", [time_zone])
+    db.execute("SET enable_progress_bar = false; SET enable_external_file_cache = false")
+    return db
+
+
+@dataclass(frozen=True)
+class _Estimator:
+    scored: Scored
+    by: Sequence[str]
+    counts: dict[Key, Group]
+    joined: JoinedLabels | None
+
+    def estimates(self, groups: dict[Key, Group], size: str, uneven: float = 0.0) -> Iterator[Estimate | None]:
+        """For each group and then each quantity. `groups` has the sums of that `size`."""
+        doubts = [Doubts(self.scored.cards, quantity, self.by, uneven) for quantity in self.scored.quantities]
+        corrected = np.full((len(groups), len(doubts), len(Estimate._fields)), np.nan)
+        if joined := self.joined:
+            classes: dict[str, list[int]] = defaultdict(list)
+            for at, quantity in enumerate(self.scored.quantities):
+                classes[quantity.variable] += [at] if quantity.outcome else []
+            priors = [
+                each.prior(part for group in self.counts.values() for part in group.sums(at))
+                for at, each in enumerate(doubts)
+            ]
+            corrected = with_labels(joined.sample(size), joined.every(size), len(groups), priors, classes.values())
+        for group, own in zip(groups.values(), corrected.tolist(), strict=True):
+            for at, estimate in enumerate(own):
+                if not (parts := group.sums(at)):
+                    yield None
+                else:
+                    yield doubts[at].from_scores(parts) if math.isnan(estimate[0]) else Estimate(*estimate)
+
+
+def _count_rows(estimator: _Estimator) -> Iterator[dict[str, Any]]:
+    estimates, joined = estimator.estimates(estimator.counts, COUNT), estimator.joined
+    for number, (key, group) in enumerate(estimator.counts.items()):
+        for at, quantity in enumerate(estimator.scored.quantities):
+            reports, estimate = group.scored_reports(at), next(estimates)
+            row = dict(zip(estimator.by, key, strict=True)) | {
+                "variable": quantity.variable,
+                "class": quantity.outcome,
+                "reports": reports,
+                "unscored": group.reports - reports,
+                "labels": int(joined.counts[number, at]) if joined else 0,
+                "bundles": " ".join(group.bundles(at)),
+            }
+            if estimate and (weight := group.scored_size(at)):
+                row |= zip(COUNTS, estimate, strict=True)
+                row |= zip(RATES, (min(each / weight, 1) for each in estimate), strict=True)
+            yield row
+
+
+def _add_sums(rows: list[dict[str, Any]], sums: dict[Key, Group], estimates: Iterator[Estimate | None]) -> list[float]:
+    """Gives the share of each row's amount that is unscored. Refunds hide none of that, as signs are left out."""
+    places, shares = ((group, at) for group in sums.values() for at in range(len(rows) // len(sums))), []
+    for row, (group, at), estimate in zip(rows, places, estimates, strict=True):
+        net, gross = group.unscored_size(at)
+        row |= zip(SUMS, estimate or (), strict=False)
+        row |= {"scored_sum": group.scored_size(at), "unscored_sum": net, "blank_amounts": group.blanks}
+        shares.append(gross / (group.gross or 1))
+    return shares
+
+
+def _bundle_notes(scored: Scored, groups: dict[Key, Group]) -> Iterator[str]:
+    bundles = {part.bundle for group in groups.values() for part in group.parts}
     if len(bundles) > 1:
-        notes.append(
+        yield (
             f"The scores come from {len(bundles)} bundles. Where the `bundles` column changes, "
             "a difference may be the bundle's and not a trend."
         )
     if unknown := bundles - scored.cards.keys():
-        notes.append(
+        yield (
             f"The file does not say how bundle {', '.join(sorted(unknown))} was calibrated, so its intervals assume "
             f"only {ASSUMED_CALIBRATION_ROWS} calibration rows. Pass it as --bundle, or keep its .card.json file."
         )
         if not scored.weight:
-            notes.append("Every report counts equally. If that bundle has sampling weights, name them with --weight.")
-    return Aggregate(
-        pa.Table.from_pylist(rows, pa.schema([*zip(by, key_types, strict=False), *FIGURES.items()])), notes
-    )
-
-
-def _set_time_zone(db: duckdb.DuckDBPyConnection, name: str) -> None:
-    if not db.execute("SELECT 1 FROM pg_timezone_names() WHERE name = ?", [name]).fetchall():
-        raise UserError(f"--time-zone {name} is not known. Give a name such as Asia/Shanghai or America/New_York.")
-    db.execute("SET TimeZone = ?", [name])
-
-
-def _figures(scored: Scored, by: Sequence[str], at: int, parts: list[Part], residuals: Floats | None) -> dict[str, Any]:
-    """Reports whose bundle lacks the quantity count as unscored."""
-    total, parts = (
-        sum(part.reports + part.unscored for part in parts),
-        [part for part in parts if part.sums[at].wp is not None or not part.reports],
-    )
-    quantity, reports = scored.quantities[at], sum(part.reports for part in parts)
-    figures = {
-        "variable": quantity.variable,
-        "class": quantity.outcome,
-        "reports": reports,
-        "unscored": total - reports,
-        "labels": 0 if residuals is None else len(residuals),
-        "bundles": " ".join(part.bundle for part in parts),
-    }
-    if not (parts := [part for part in parts if part.sums[at].w]):
-        return figures
-    if residuals is None:
-        errors, spreads = zip(*(_errors(scored.cards.get(part.bundle), quantity, by) for part in parts), strict=True)
-        estimate = from_scores(
-            [(part.sums[at], error) for part, error in zip(parts, errors, strict=True)], max(spreads)
-        )
-    else:
-        estimate = with_labels([part.sums[at] for part in parts], reports, residuals[:, 0], residuals[:, 1])
-    rates = {"rate": estimate.rate, "rate_low": estimate.low, "rate_high": estimate.high}
-    weight = sum(part.sums[at].w for part in parts)
-    counts = zip(("expected_count", "count_low", "count_high"), rates.values(), strict=True)
-    return figures | rates | {name: rate * weight for name, rate in counts}
-
-
-def _errors(card: Card | None, quantity: Quantity, by: Sequence[str]) -> tuple[Floats | None, float]:
-    """The error that all of a bundle's reports share, and the spread of groups like these."""
-    if card is None or quantity.variable not in card.spec.variables:
-        return None, ASSUMED_SPREAD * bool(by)
-    place = card.spec.variables[quantity.variable].classes.index(quantity.outcome) if quantity.outcome else 0
-    column = card.spec.spans[quantity.variable].start + place
-    measured = {name_key(name): float(spreads[column]) for name, spreads in card.group_spreads.items()}
-    keys = set(map(name_key, by))
-    if keys and "month" not in keys:  # a site's reports also come from other years than those that calibrated
-        keys |= measured.keys() & {"year"}
-    spread = sum(measured[key] for key in keys & measured.keys()) + ASSUMED_SPREAD * bool(keys - measured.keys())
-    return np.asarray(card.shared_error[column]), spread
+            yield "Every report counts equally. If that bundle has sampling weights, name them with --weight."

@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from calibrant.tables.writer import write_table
 from calibrant_models.card import CALIBRATED, Card
-from calibrant_models.reports.cells import BadCell, label_key
+from calibrant_models.identity import name_key
+from calibrant_models.reports.cells import BadCell, parse_text
 from calibrant_models.reports.kept import ARROW_TYPES, PARSERS, KeptType, infer_type
 from calibrant_models.reports.status import STATUS_NAMES
 from calibrant_models.reports.table import Table
-from calibrant_models.schema import name_key
 
 FIXED: dict[str, KeptType] = {"scored_at": "time", "time": "time", "w": "weight", "version": "number"}
 PROBABILITY = re.compile(rf"(.+?){CALIBRATED.replace('_', '[_ ]')}(?:\.(.+))?", re.DOTALL | re.IGNORECASE)
@@ -24,6 +24,8 @@ def to_parquet(table: Table, columns: dict[str, str], cards: Iterable[Card], scr
     """`columns` gives the table's column for each of the view's."""
     kept = {name_key(name): kind for card in cards for name, kind in card.kept.items()}
     types = {name: FIXED.get(name, "number" if name[0] == "p" else "text") for name in columns}
+    if "amount" in columns and not table.untyped and _type_of(table, columns["amount"]) in ("integer", "number"):
+        types["amount"] = "number"  # text is read later, as that of a Parquet file is
     for name, column in columns.items():
         if name[0] == "k":
             types[name] = kept.get(name_key(column)) or _type_of(table, column)
@@ -44,7 +46,7 @@ def _type_of(table: Table, column: str) -> KeptType:
 
 
 def _parse_status(cell: Any, _: Any) -> str:
-    if (status := label_key(cell)) not in STATUS_NAMES:
+    if (status := name_key(parse_text(cell) or "")) not in STATUS_NAMES:
         raise BadCell(f"is not a status. Use one of {', '.join(STATUS_NAMES)}")
     return status
 

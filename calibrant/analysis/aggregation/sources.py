@@ -1,7 +1,7 @@
 """Scored reports, from a file of any format or the sink's folder, as one DuckDB view.
 
-The view `scored` has `id`, `bundle`, `scored_at`, `version`, `status`, `ok`, `w`, the keys k0, k1, … and the
-probabilities p0, p1, …. One that a file lacks is null, and `sound` says whether the others are probabilities.
+The view `scored` has `id`, `bundle`, `scored_at`, `version`, `status`, `ok`, `w`, the amount `a`, the keys k0, k1, …
+and the probabilities p0, p1, …. One that a file lacks is null, and `sound` says whether the others are probabilities.
 """
 
 import re
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import duckdb
 
+from calibrant.analysis.aggregation.amounts import define_amounts
 from calibrant.analysis.aggregation.columns import Quantity, find_quantities, to_parquet
 from calibrant.tables.parquet import parquet_files, parquet_schema
 from calibrant.tables.source import FileSource
@@ -30,11 +31,11 @@ from calibrant_models.card import (
     read_card,
 )
 from calibrant_models.errors import UserError
+from calibrant_models.identity import name_key
 from calibrant_models.reports.cells import WHOLE_ID, is_missing, parse_text
 from calibrant_models.reports.parser import VERSION
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.table import Table
-from calibrant_models.schema import name_key
 from calibrant_models.stored import check_format
 
 PERIODS = {"year": "year(time)", "month": "strftime(time, '%Y-%m')"}
@@ -65,6 +66,7 @@ def open_scored(
     source: TableSource,
     by: Sequence[str],
     weight: str | None,
+    amount: str | None,
     cards: Sequence[Card],
     scratch: Path,
 ) -> Scored:
@@ -88,8 +90,14 @@ def open_scored(
         raise UserError(f"{source.path} has no column that ends in {CALIBRATED}. {NOT_SCORED}")
     if version := table.find(VERSION):
         own["version"] = version
-    if weight := _weight_column(table, known) if weight is None else weight:
+    if weight := _weight_column(table, known, amount) if weight is None else weight:
         own["w"] = table.require(weight, "It holds the sampling weights.")
+    if amount:
+        own["amount"] = table.require(
+            amount, "Total a column that was in the schema's `keep` when the bundle was trained."
+        )
+        if own["amount"] == own.get("w"):
+            raise UserError(f"{amount!r} holds the sampling weights, so its total would be squared. Add --unweighted.")
     periods = [key for key in by if name_key(key) in PERIODS and not table.find(key)]
     if periods:
         own["time"] = table.require("time", f"Grouping by {periods[0]} needs it.")
@@ -103,7 +111,8 @@ def open_scored(
     _read_files(db, origins, columns, quantities).create_view("stored")
     derived = [f"{PERIODS[name_key(key)]} AS k{at}" for at, key in enumerate(by) if key in periods]
     derived += [f"{value}::DOUBLE AS {name}" for name, value in (("w", 1), ("version", "NULL")) if name not in own]
-    selected = ", ".join(["*", "status = 'ok' AS ok", *derived])
+    number = define_amounts(db, source, amount, semicolons=table.semicolons) if amount else "NULL::DOUBLE"
+    selected = ", ".join(["*", f"{number} AS a", "status = 'ok' AS ok", *derived])
     db.execute(f"CREATE VIEW scored AS SELECT {selected} FROM stored")
     if periods and db.sql("SELECT count(*) > 0 AND count(time) = 0 FROM stored").fetchall()[0][0]:
         raise UserError(
@@ -113,7 +122,7 @@ def open_scored(
     return Scored(quantities, known, weight, len({origin.rows_of for origin in origins}), bool(backfills))
 
 
-def _weight_column(table: Table, cards: dict[str, Card]) -> str | None:
+def _weight_column(table: Table, cards: dict[str, Card], amount: str | None) -> str | None:
     """What the cards say, or else the file, which agrees with them: everyone gets the same totals."""
     if cards:
         if len(names := {card.spec.columns.weight for card in cards.values()}) > 1:
@@ -127,7 +136,7 @@ def _weight_column(table: Table, cards: dict[str, Card]) -> str | None:
             raise UserError(f"{table.source.path} mixes reports with different {marker}s. Aggregate them apart.")
         return names.pop() if names else None
     kept = table.names[: table.names.index(table.require("bundle", NOT_SCORED))]
-    for name in kept:
+    for name in (name for name in kept if not amount or name != table.find(amount)):
         if may_be_weight(name) or (name == kept[-1] and name_key(name) != "id" and _holds_fractions(table, name)):
             raise UserError(
                 f"{table.source.path} does not say whether {name!r} holds sampling weights. "

@@ -1,6 +1,5 @@
 """Each group's sums over the latest scoring of each report, in SQL."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,12 @@ import duckdb
 from calibrant.analysis.aggregation.estimates import Sums
 from calibrant.analysis.aggregation.sources import Scored
 from calibrant_models.errors import UserError
+from calibrant_models.identity import LATEST_FIRST
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.status import STATUS_NAMES
 
 MOST_GROUPS = 20_000
+COUNT, AMOUNT = "1", "a"  # sizes: SQL for what each report stands for, beside its weight
 Key = tuple[Any, ...]
 
 
@@ -23,21 +24,64 @@ class Part:
     bundle: str
     reports: int
     unscored: int
-    sums: list[Sums]  # one for each quantity
+    blanks: int  # reports without an amount
+    net: float  # the weighted size of the scored and unscored reports together
+    gross: float  # the same without its signs
+    sums: list[Sums | None]  # for each quantity, unless the bundle lacks it or scored nothing here
+
+
+@dataclass(frozen=True)
+class Group:
+    """Methods take the place of a quantity. A report whose bundle lacks that is unscored."""
+
+    parts: list[Part]
+
+    @property
+    def reports(self) -> int:
+        return sum(part.reports + part.unscored for part in self.parts)
+
+    @property
+    def blanks(self) -> int:
+        return sum(part.blanks for part in self.parts)
+
+    @property
+    def gross(self) -> float:
+        return sum(part.gross for part in self.parts)
+
+    def sums(self, at: int) -> list[tuple[str, Sums]]:
+        """Under each bundle."""
+        return [(part.bundle, sums) for part in self.parts if (sums := part.sums[at])]
+
+    def bundles(self, at: int) -> list[str]:
+        return [part.bundle for part in self.parts if part.sums[at] or not part.reports]
+
+    def scored_reports(self, at: int) -> int:
+        return sum(part.reports for part in self.parts if part.sums[at])
+
+    def scored_size(self, at: int) -> float:
+        return sum(sums.w for _, sums in self.sums(at))
+
+    def unscored_size(self, at: int) -> tuple[float, float]:
+        """Net and gross."""
+        net = gross = 0.0
+        for part in self.parts:
+            if (sums := part.sums[at]) is None:
+                net, gross = net + part.net, gross + part.gross
+            elif part.unscored:
+                net, gross = net + part.net - sums.w, gross + part.gross - sums.w + 2 * sums.negative_w
+        return net, gross
 
 
 def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> list[str]:
-    """Define `latest`: each id's current scoring, in the order of `amendments`. Only repeated ids are sorted."""
+    """Define `latest`: each id's latest version. Only repeated ids are sorted."""
     _check(db, source, scored)
     db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
     db.execute(
-        """CREATE VIEW latest AS
+        f"""CREATE VIEW latest AS
         SELECT * FROM scored ANTI JOIN repeated USING (id)
         UNION ALL
         SELECT * FROM scored SEMI JOIN repeated USING (id)
-        QUALIFY row_number() OVER (
-            PARTITION BY id ORDER BY status = 'placeholder', version DESC NULLS LAST, scored_at DESC
-        ) = 1"""
+        QUALIFY row_number() OVER (PARTITION BY id ORDER BY {LATEST_FIRST}) = 1"""
     )
     if not (source.path / ".ledger").is_dir():  # a scorer's times follow its records, even after its clock has jumped
         _check_clocks(db, source)
@@ -73,6 +117,7 @@ def _check(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -
         f"a status that is not one of {', '.join(STATUS_NAMES)}": f"status IN {STATUS_NAMES}",
         f"no weight in {scored.weight!r}": "NOT ok OR w >= 0",
         "a probability that is missing or not in (0, 1)": "NOT ok OR sound",
+        "an infinite amount": "a ISNULL OR isfinite(a)",
     }
     met = f"[{', '.join(f'coalesce({need}, false)' for need in needs.values())}]"
     for id_, each in fetch_rows(db, f"SELECT id, {met} AS met FROM scored WHERE false IN met LIMIT 1"):
@@ -80,23 +125,37 @@ def _check(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -
         raise UserError(f"{source.path}: the report {id_!r} has {problem}. Score it again from a complete table.")
 
 
-def sum_groups(db: duckdb.DuckDBPyConnection, keys: list[str], quantities: int) -> dict[Key, list[Part]]:
-    terms = ("w * {p}", "w * w * {p} * (1 - {p})", "w * {p} * (1 - {p})", "w * {p} * (1 - {p}) * ln({p} / (1 - {p}))")
+def sum_groups(db: duckdb.DuckDBPyConnection, keys: list[str], quantities: int, size: str) -> dict[Key, Group]:
+    wv = "w * {p} * (1 - {p})"
+    terms = ("w * {p}", f"w * {wv}", wv, wv + " * ln({p} / (1 - {p}))", wv + " * {p}")
     sums = [f"sum({term.format(p=f'p{at}')})" for at in range(quantities) for term in terms]
     grouping = ", ".join([*keys, "bundle"])
     query = (
-        f"SELECT {grouping}, count(*) FILTER (ok), count(*) FILTER (NOT ok), sum(w), {', '.join(sums)} "
-        "FROM (SELECT * REPLACE (CASE WHEN ok THEN w END AS w) FROM latest) "  # a FILTER on each sum costs far more
+        f"SELECT {grouping}, count(*) FILTER (ok), count(*) FILTER (NOT ok), count(*) FILTER (blank), "
+        f"sum(whole), sum(abs(whole)), sum(w), sum(least(w, 0)), {', '.join(sums)} "
+        # A FILTER on each sum costs far more. Only an unscored report can lack its weight.
+        f"FROM (SELECT * REPLACE (CASE WHEN ok THEN w::DOUBLE * coalesce({size}, 0) END AS w), "
+        f"coalesce(w, 1)::DOUBLE * coalesce({size}, 0) AS whole, {size} ISNULL AS blank FROM latest) "
         f"GROUP BY {grouping} ORDER BY {', '.join([*keys, 'min(scored_at)'])}"
     )
     if keys and len(db.sql(f"SELECT DISTINCT {', '.join(keys)} FROM latest LIMIT {MOST_GROUPS + 1}")) > MOST_GROUPS:
         raise UserError(f"--by makes more than {MOST_GROUPS:,} groups. Group by fewer or coarser columns.")
-    groups = defaultdict(list)
+    groups: dict[Key, Group] = {}
     for row in fetch_rows(db, query):
-        bundle, reports, unscored, w, *rest = row[len(keys) :]
-        each = [Sums(w, *rest[at : at + len(terms)]) for at in range(0, len(rest), len(terms))]
-        groups[row[: len(keys)]].append(Part(bundle, reports, unscored, each))
+        bundle, reports, unscored, blanks, net, gross, w, negative, *rest = row[len(keys) :]
+        each = [rest[at : at + len(terms)] for at in range(0, len(rest), len(terms))]
+        found = [None if own[0] is None else Sums(w, negative, *own) for own in each]
+        groups.setdefault(row[: len(keys)], Group([])).parts.append(
+            Part(bundle, reports, unscored, blanks, net, gross, found)
+        )
     return groups
+
+
+def unevenness(db: duckdb.DuckDBPyConnection) -> float:
+    """From 0 if all amounts are alike to 1 if a few make up the whole: 1 − the effective share of the reports."""
+    query = "SELECT 1 - sum(w * abs(a)) ^ 2 / nullif(sum(w) * sum(w * a * a), 0) FROM latest WHERE ok AND a NOTNULL"
+    [(share,)] = fetch_rows(db, query)
+    return float(max(share or 0, 0))
 
 
 def fetch_rows(db: duckdb.DuckDBPyConnection, query: str) -> list[Key]:

@@ -15,7 +15,8 @@ from calibrant_models.encoders.text.cleaning import clean, is_null_word, is_stoc
 from calibrant_models.encoders.text.familiarity import other_language_share
 from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader, foreign_share
 from calibrant_models.errors import UserError
-from calibrant_models.reports.cells import NEITHER, TRUTH, is_missing, label_key, parse_text
+from calibrant_models.identity import name_key, whole_numbers
+from calibrant_models.reports.cells import is_missing, parse_text, truth_of
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.table import Table
@@ -30,6 +31,7 @@ MOST_NAMED_CLASSES = 1000
 MANY_VARIABLES = 8
 MOST_STRAYS = 0.02  # as a share of a column's yeses and noes; more are taken for a class
 NUMERIC = re.compile(r"[-+\d.,']+(e[-+]?\d+)?")
+NO_ANSWER = re.compile(r"[\W_]+|#[A-Z/0]+[!?]")  # beside yes and no: a dash, say, or a spreadsheet's error
 LIST_MARK, LOOSE_MARK = re.compile(r"[;|；\n]"), re.compile(r"[,/+&、，]")
 
 
@@ -56,7 +58,9 @@ def draft_schema(
     if reports.text_width:
         columns["text_width"] = reports.text_width
     texts = [text for text in map(clean, reports.parser.texts(chunk)) if not is_null_word(text)]
-    blocks = [tomli_w.dumps({"columns": columns}), _text_section(texts, notes)]
+    # A note quotes a name as Python does, so it holds no line break that would end the comment.
+    comments = "".join(f"# {note}\n" for note in notes if note.isprintable())
+    blocks = [tomli_w.dumps({"columns": columns}) + comments, _text_section(texts, notes)]
     if template_name:
         blocks.append(tomli_w.dumps({"variables": tomllib.loads(template(template_name))["variables"]}))
     elif named:
@@ -153,12 +157,12 @@ def joined_labels(column: Sequence[str]) -> str | None:
     Classes have commas and slashes in their own names, so those count only between labels that also stand alone.
     """
     values = Counter(filter(None, column))
-    lists = {value: list(filter(None, map(label_key, LIST_MARK.split(value)))) for value in values}
-    alone, anywhere = set(map(label_key, values)), Counter(part for parts in lists.values() for part in set(parts))
+    lists = {value: list(filter(None, map(name_key, LIST_MARK.split(value)))) for value in values}
+    alone, anywhere = set(map(name_key, values)), Counter(part for parts in lists.values() for part in set(parts))
     if len(anywhere) > MOST_CLASSES or all(map(NUMERIC.fullmatch, anywhere)):
         return None
     for value, _ in values.most_common():
-        listed, loose = lists[value], list(map(label_key, LOOSE_MARK.split(value)))
+        listed, loose = lists[value], list(map(name_key, LOOSE_MARK.split(value)))
         if len(listed) > 1 and (alone.intersection(listed) or min(map(anywhere.__getitem__, listed)) > 1):
             return value
         if len(loose) > 1 and alone.issuperset(loose):
@@ -168,16 +172,20 @@ def joined_labels(column: Sequence[str]) -> str | None:
 
 def draft_variable(name: str, column: Sequence[str], *, named: bool = False) -> str | None:
     """Unless the user named it, numbers other than 0 and 1 are left out: they may as well be years or sites."""
-    values = [value for value in column if value and label_key(value) != UNKNOWN_NAME]
-    counts = Counter(map(label_key, values))
-    spelling = {label_key(value): value for value, _ in reversed(Counter(values).most_common())}
-    truths = [TRUTH[key] for key in counts.elements() if key in TRUTH]
-    strays = {spelling[key]: n for key, n in counts.items() if key not in TRUTH and key not in NEITHER}
+    values = [value for value in column if value and name_key(value) != UNKNOWN_NAME]
+    counts, written = Counter(map(name_key, values)), Counter(values).most_common()
+    spelling = {name_key(value): value for value, _ in reversed(written)}
+    truths = [truth for value, n in written if (truth := truth_of(value)) in (0, 1) for _ in range(n)]
+    others = {spelling[key]: n for key, n in counts.items() if truth_of(spelling[key]) is None}
+    strays = {value: n for value, n in others.items() if not NO_ANSWER.fullmatch(value)}
     if truths and sum(strays.values()) <= MOST_STRAYS * len(truths) and not any(map(NUMERIC.fullmatch, strays)):
         if not 0 < (share := sum(truths) / len(truths)) < 1:
             return None
         fields: dict[str, Any] = {"kind": "binary"}
-        summary = f"{share:.1%} yes"
+        summary, values = f"{share:.1%} yes", [value for value in values if truth_of(value) in (0, 1)]
+        if unknowns := [value for value in others if value not in strays]:
+            fields["codes"] = dict.fromkeys(unknowns, UNKNOWN_NAME)
+            summary += "\n# Check those codes: a mark that is drafted as unknown may mean no."
         if strays:
             summary += f"\n# Neither yes nor no; correct them, or give their meaning in `codes`: {strays!r:.200}"
     elif 2 <= len(counts) <= min(MOST_NAMED_CLASSES if named else MOST_CLASSES, len(values) / 2) and (
@@ -186,6 +194,12 @@ def draft_variable(name: str, column: Sequence[str], *, named: bool = False) -> 
         fields = {"kind": "choice", "classes": [spelling[key] for key, _ in counts.most_common()]}
         summary = "classes hold " + ", ".join(f"{n / len(values):.1%}" for _, n in counts.most_common(20))
         summary += ", …" if len(counts) > 20 else ""
+        if twins := [
+            each for each in fields["classes"] if set(whole_numbers(each)) & (counts.keys() - {name_key(each)})
+        ]:
+            summary += (
+                f"\n# These are drafted apart from their whole numbers. Remove any that is no code: {twins!r:.200}"
+            )
     else:
         return None
     return tomli_w.dumps({"variables": {name: fields | {"description": ""}}}) + f"# {len(values):,} labels; {summary}\n"

@@ -12,9 +12,8 @@ from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.runtimes.choice import open_backend
 from calibrant_models.encoders.text.reader import TextReader
-from calibrant_models.evaluation.samples import fingerprints
+from calibrant_models.identity import current_rows, fingerprints
 from calibrant_models.progress import Progress
-from calibrant_models.reports.labelled import current_rows
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.status import Status
 from calibrant_models.schema import Schema
@@ -38,7 +37,8 @@ class Pool:
         return np.asarray(rows[np.argsort(self.tickets[rows])])
 
 
-def read_pool(schema: Schema, table: ReportTable, reader: TextReader, seen: set[str], seed: int) -> Pool:
+def read_pool(schema: Schema, table: ReportTable, reader: TextReader, seed: int, seen: Ints | tuple[()] = ()) -> Pool:
+    """`seen` are the fingerprints of the texts that have labels."""
     patterns = [_keyword_pattern(variable.keywords) for variable in schema.variables.values()]
     pieces = []
     for reports in table:
@@ -52,7 +52,7 @@ def read_pool(schema: Schema, table: ReportTable, reader: TextReader, seen: set[
             (
                 np.array([[bool(p and p.search(text)) for p in patterns] for text in texts]),
                 prints,
-                (status == Status.OK) & [text not in seen for text in texts],
+                status == Status.OK,
                 (np.frombuffer(b"".join(tickets), "<u8") >> 24).astype(np.int64),
                 np.array(list(map(hash, ids))),
                 reports.versions,
@@ -62,6 +62,7 @@ def read_pool(schema: Schema, table: ReportTable, reader: TextReader, seen: set[
     if not pieces:
         table.table.whole(table.columns)  # says that there are no rows
     hits, prints, open_, lots, id_hashes, versions, placeholders = map(np.concatenate, zip(*pieces, strict=True))
+    open_ &= ~np.isin(prints, seen)
     open_ &= current_rows(id_hashes.tolist(), versions, placeholders) == np.arange(len(open_))
     rows, first = np.flatnonzero(open_), np.zeros(len(open_), bool)
     first[rows[np.unique(prints[rows], return_index=True)[1]]] = True

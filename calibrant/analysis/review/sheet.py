@@ -13,9 +13,9 @@ from calibrant_kernels.arrays import Floats
 from calibrant_models.bundle import Bundle
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
-from calibrant_models.evaluation.samples import fingerprints
+from calibrant_models.identity import fingerprints
 from calibrant_models.progress import Progress, silent
-from calibrant_models.reports.audits import REVIEW_DRAW, REVIEW_WEIGHT, Draw, parse_draw
+from calibrant_models.reports.audits import REVIEW_DRAW, REVIEW_REASON, REVIEW_WEIGHT, Draw, parse_draw
 from calibrant_models.reports.cells import parse_text
 from calibrant_models.reports.parser import version_of
 from calibrant_models.reports.reports import REVIEW_ROW, ReportTable
@@ -25,7 +25,7 @@ from calibrant_models.schema import Schema
 from calibrant_models.scoring.network import Network
 from calibrant_models.teachers.answers import read_answers
 
-REASON, AUDIT, SUGGESTED = "review_reason", "random audit", "_suggested"
+AUDIT, SUGGESTED = "random audit", "_suggested"
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ def review_sheet(
         raise UserError("--suggest shows classes, and every variable here is yes or no. Leave it out.")
     encoder = Network(start, backend) if isinstance(start, Bundle) else Pretrained(schema, backend)
     reader, table = encoder.reader, ReportTable(source, schema.columns, version_of(schema.columns))
-    seen = {
+    seen = fingerprints(
         reader.normalise(text)
         for labelled in request.labelled
         for reports in ReportTable(labelled, schema.columns, {}, need_time=False)
         for text in reports.texts
-    }
-    pool = read_pool(schema, table, reader, seen, request.seed)
+    )
+    pool = read_pool(schema, table, reader, request.seed, seen)
     wanted, p = pool.open, None
     if request.answers:
         p = read_answers(schema, request.answers, reader.normalise).about(pool.fingerprints)
@@ -134,6 +134,6 @@ def _sheet(schema: Schema, source: ReportTable, reasons: dict[int, str], audit_w
         found = {REVIEW_ROW: [str(row + 1) for row in rows], **found}
     sheet = {name: pa.array(values, pa.string()) for name, values in found.items()}
     sheet |= {schema.label_column(name): pa.nulls(len(rows), pa.string()) for name in schema.variables}
-    sheet[REASON] = pa.array([reasons[row] for row in rows])
+    sheet[REVIEW_REASON] = pa.array([reasons[row] for row in rows])
     sheet[REVIEW_WEIGHT] = pa.array([audit_weight * (reasons[row] == AUDIT) for row in rows])
     return pa.table(sheet)

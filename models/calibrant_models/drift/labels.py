@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from calibrant_models.identity import name_key
 from calibrant_models.outcomes import UNKNOWN
+from calibrant_models.reports.audits import REVIEW_WEIGHT, SHEET_COLUMNS, is_from_sheet
 from calibrant_models.reports.cells import BadCell, LabelParser, parse_field, parse_id, parse_weight
 from calibrant_models.reports.feedback import FeedbackParser, parse_chance, parse_correct
-from calibrant_models.schema import Schema, name_key
+from calibrant_models.schema import Schema
 
-SHARED_FIELDS = ("id", "weight")
+SHARED_FIELDS = ("id", "weight", *SHEET_COLUMNS)
 
 
 class Label(NamedTuple):
@@ -40,6 +42,8 @@ class LabelReader:
         """Raises BadCell, naming the field, for a record that is neither labels nor feedback."""
         id_ = parse_field(record, "id", parse_id)
         weight = parse_field(record, "weight", lambda cell: parse_weight(cell, "point"))
+        if parse_field(record, REVIEW_WEIGHT, lambda cell: parse_weight(cell, "point")) == 0:  # chosen, not random
+            weight = 0.0
         if _is_feedback(record):
             name = parse_field(record, "variable", self._parser.variable)
             answer = parse_field(record, "answer", lambda cell: self._parser.answer(name, cell))
@@ -49,7 +53,11 @@ class LabelReader:
         named = {field: found for field in record if (found := self._fields.get(name_key(field)))}
         if not named:
             raise BadCell("no field is a variable of the bundle")
-        codes = {name: parse_field(record, field, self._labels[name]) for field, name in named.items()}
+        on_sheet = is_from_sheet(map(record.get, SHEET_COLUMNS))
+        codes = {
+            name: parse_field(record, field, self._labels[name].on_sheet if on_sheet else self._labels[name])
+            for field, name in named.items()
+        }
         return [
             Label(id_, n, self._variables[n].outcomes[code], None, weight)
             for n, code in codes.items()

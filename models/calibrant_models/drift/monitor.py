@@ -20,6 +20,7 @@ from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Point, Report, Store
 from calibrant_models.drift.watches import CalibrationWatch, InputWatch
 from calibrant_models.drift.windows import window, window_figures
+from calibrant_models.identity import recency
 
 DAY_S = 86_400
 SWAPS_KEPT = 50
@@ -59,17 +60,20 @@ class Monitor:
         store, card, now = self.store, scores.card, time.time()
         store.add_card(card)
         # Nothing was scored later than it arrived. A time that says so would outrank every amendment.
-        times = np.minimum(scores.scored_at_us, int(now * 1e6)).tolist()
-        versions = np.nan_to_num(scores.versions, nan=-math.inf).tolist()
+        arrivals = np.minimum(scores.scored_at_us, int(now * 1e6))
         earlier = {report.id: report for report in store.reports(scores.ids)}
-        # In the order of `amendments`: a placeholder is below everything else.
-        ranks = {r.id: (-math.inf if r.version is None else r.version, r.scored_at_us) for r in earlier.values()}
+        # A placeholder is stored with no version, and the time 0.
+        ranks = {
+            r.id: (r.scored_at_us > 0, -math.inf if r.version is None else r.version, r.scored_at_us)
+            for r in earlier.values()
+        }
+        keys = (each.tolist() for each in recency(scores.placeholders, scores.versions, arrivals))
         latest: dict[str, int] = {}
-        for row, (id_, placeholder) in enumerate(zip(scores.ids, scores.placeholders.tolist(), strict=True)):
-            if placeholder:
-                versions[row], times[row] = -math.inf, 0
-            if id_ not in ranks or (not placeholder and (versions[row], times[row]) >= ranks[id_]):
-                ranks[id_], latest[id_] = (versions[row], times[row]), row
+        for row, (id_, rank) in enumerate(zip(scores.ids, zip(*keys, strict=True), strict=True)):
+            if id_ not in ranks or rank >= ranks[id_]:
+                ranks[id_], latest[id_] = rank, row
+        times = np.where(scores.placeholders, 0, arrivals).tolist()
+        versions = np.where(scores.placeholders | np.isnan(scores.versions), -math.inf, scores.versions).tolist()
         ok = ~np.isnan(scores.p[:, 0])
         p, logits = _blobs(scores.p.astype(np.float64), ok), _blobs(scores.logits.astype(np.float32), ok)
         # A report that lacks its sampling weight is taken as one of the commonplace, heavily weighted ones.

@@ -53,7 +53,7 @@ def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, list
             answers, correct, binary=variable.binary
         )
     logits = np.frombuffer(b"".join(blobs.values()), np.float32).reshape(-1, bundle.schema.width)
-    sample = Sample([id_ for id_, _ in blobs], logits, labels, np.array([weight for _, weight in blobs]))
+    sample = Sample([id_ for id_, _ in blobs], logits, labels, np.array([weight for _, weight in blobs]), path.name)
     return sample, list(starts), notes
 
 

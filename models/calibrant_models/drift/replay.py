@@ -27,6 +27,7 @@ def drift(
     table = ReportTable(source, bundle.schema.columns, weight_and_version(bundle.kept), need_time=False)
     data = read_labelled(table, bundle.schema, need_labels=False)
     encoded = model.network.encode_all(data.reports.texts, progress)
+    data = data.each_id_once(encoded.placeholders)
     p = np.where(encoded.ok[:, None], bundle.probabilities(encoded.logits), np.nan)
     weights = data.weights if data.weighted else np.where(data.weights > 0, np.nan, 0)
     notes = list(data.notes)
@@ -34,7 +35,7 @@ def drift(
         notes.append("The table has no labels, so only score alerts are possible.")
     logits = np.zeros_like(p)  # only recalibration reads them
     order, versions = np.arange(len(p)), data.reports.versions
-    scores = Scores(model.card, data.reports.ids, order, p, logits, weights, versions, encoded.placeholders)
+    scores = Scores(model.card, data.reports.unique_ids, order, p, logits, weights, versions, encoded.placeholders)
     return replay(scores, data.labels, settings), notes
 
 

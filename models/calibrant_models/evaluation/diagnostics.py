@@ -7,6 +7,7 @@ import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.calibration.maps import Calibration
+from calibrant_models.identity import text_key
 from calibrant_models.outcomes import label_losses
 from calibrant_models.reports.status import STATUS_NAMES, Status
 from calibrant_models.schema import Schema
@@ -29,17 +30,17 @@ def text_notes(status: Ints, truncated: Bools, max_tokens: int) -> list[str]:
 
 
 def conflict_notes(schema: Schema, ids: Sequence[str], texts: Sequence[str], labels: Ints) -> list[str]:
-    """`texts` are normalised."""
+    """On different reports that have the same text. `texts` are normalised, and each report has labels in one row."""
     copies = defaultdict(list)
     for row, text in enumerate(texts):
-        copies[text].append(row)
+        copies[text_key(text)].append(row)
     conflicts = []
-    for text, rows in copies.items():
-        if text and len(rows) > 1:
-            names = [
-                n for n, codes in zip(schema.variables, labels[rows].T, strict=True) if len(set(codes[codes >= 0])) > 1
-            ]
-            conflicts += [f"{ids[rows[0]]} and {ids[rows[1]]} ({', '.join(names[:3])})"] if names else []
+    for rows in (rows for key, rows in copies.items() if key and len(rows) > 1):
+        for name, codes in zip(schema.variables, labels[rows].T.tolist(), strict=True):
+            given = {code: ids[row] for row, code in zip(rows, codes, strict=True) if code >= 0}
+            if len(given) > 1:
+                conflicts.append(f"{' and '.join(list(given.values())[:2])} ({name})")
+                break
     if not conflicts:
         return []
     return [f"Duplicate texts with conflicting labels: {len(conflicts):,}, such as {'; '.join(conflicts[:3])}."]

@@ -20,6 +20,7 @@ from calibrant_models.evaluation.figures import Figures, mean, measure
 from calibrant_models.evaluation.samples import Sample, unseen_sample
 from calibrant_models.evaluation.teacher import TeacherFigures
 from calibrant_models.evaluation.verdicts import LEAST_ROWS, Judgement, judge
+from calibrant_models.identity import name_key
 from calibrant_models.policy import Policy, Rule
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.cells import parse_text
@@ -27,7 +28,6 @@ from calibrant_models.reports.labelled import Labelled, read_labelled
 from calibrant_models.reports.parser import weight_and_version
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
-from calibrant_models.schema import name_key
 from calibrant_models.scoring.model import Model
 from calibrant_models.stored import readable_json
 

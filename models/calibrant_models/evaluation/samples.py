@@ -1,20 +1,17 @@
 """Labelled reports beside a bundle's logits: each report once, and none that the bundle was fitted on."""
 
-import hashlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import text_notes
+from calibrant_models.identity import fingerprints
 from calibrant_models.progress import Progress
 from calibrant_models.reports.labelled import Labelled
 from calibrant_models.scoring.model import Model
-
-NOT_A_WORD = re.compile(r"[\W_]+")
 
 
 @dataclass(frozen=True)
@@ -32,19 +29,29 @@ class Sample:
     )
 
 
+def fitted_rows(model: Model, texts: Sequence[str | None], *, to_refit: bool) -> tuple[Bools, list[str]]:
+    """The rows on which the bundle would look better than it is, and notes that they are left out.
+
+    A calibrator that is about to be replaced may have seen them.
+    """
+    training, notes = model.bundle.training, []
+    prints = fingerprints(map(model.network.reader.normalise, texts))
+    seen = np.isin(prints, [] if to_refit else training.recalibrated_on)
+    if training.fingerprints is None:
+        notes.append("This bundle is too old to recognise its training reports. Make sure that none is among these.")
+    else:
+        seen |= np.isin(prints, training.fingerprints)
+    if seen.any():
+        notes.append(f"{seen.sum():,} rows have a text that trained or calibrated this bundle, and are left out.")
+    return seen, notes
+
+
 def unseen_sample(
     model: Model, data: Labelled, place: object, progress: Progress, *, to_recalibrate: bool = False
 ) -> tuple[Sample, list[str]]:
     """The sample, row for row with the data; and notes on what was left out."""
-    bundle, texts, notes = model.bundle, data.reports.texts, []
-    prints = fingerprints(list(map(model.network.reader.normalise, texts)))
-    seen = np.isin(prints, [] if to_recalibrate else bundle.training.recalibrated_on)
-    if bundle.training.fingerprints is None:
-        notes.append("This bundle is too old to recognise its training reports. Make sure that none is among these.")
-    else:
-        seen |= np.isin(prints, bundle.training.fingerprints)
-    if seen.any():
-        notes.append(f"{seen.sum():,} rows have a text that trained or calibrated this bundle, and are left out.")
+    bundle, texts = model.bundle, data.reports.texts
+    seen, notes = fitted_rows(model, texts, to_refit=to_recalibrate)
     fresh = np.flatnonzero(~seen)
     encoded = model.network.encode_all(
         [None if skip else text for text, skip in zip(texts, seen, strict=True)], progress
@@ -56,9 +63,3 @@ def unseen_sample(
     if not weights[(data.labels >= 0).any(axis=1)].any():
         raise UserError(f"{place} has no labelled report that is new to the bundle and gets a score. {' '.join(notes)}")
     return Sample(data.reports.ids, encoded.logits, data.labels, weights, data.name), [*data.notes, *notes]
-
-
-def fingerprints(texts: Sequence[str]) -> Ints:
-    """64 bits of each normalised text. Case, spacing and punctuation do not count, as exports change them."""
-    words = (NOT_A_WORD.sub("", text.casefold()).encode() for text in texts)
-    return np.frombuffer(b"".join(hashlib.blake2b(each, digest_size=8).digest() for each in words), "<i8")

@@ -1,16 +1,16 @@
 """The random rows of review sheets, and how much each counts when several sheets are used together."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats
-from calibrant_models.reports.cells import parse_text, parse_weight
+from calibrant_models.reports.cells import is_missing, parse_text, parse_weight
 from calibrant_models.reports.table import Chunk
 
-REVIEW_WEIGHT, REVIEW_DRAW = "review_weight", "review_draw"
+REVIEW_REASON, REVIEW_WEIGHT, REVIEW_DRAW = SHEET_COLUMNS = ("review_reason", "review_weight", "review_draw")
 
 
 class Draw(NamedTuple):
@@ -27,6 +27,11 @@ class Draw(NamedTuple):
 def parse_draw(cell: Any) -> Draw | None:
     found = re.fullmatch(r"t(\w+)/(\d+)/(\d+)", (parse_text(cell) or "").strip())
     return found and Draw(found[1], int(found[2]), int(found[3]))
+
+
+def is_from_sheet(cells: Iterable[Any]) -> bool:
+    """Of a row's cells in `SHEET_COLUMNS`. A sheet may have been pasted under another table."""
+    return not all(map(is_missing, cells))
 
 
 def review_weights(chunk: Chunk) -> Floats:

@@ -5,29 +5,35 @@ A parser raises BadCell with what is wrong; its caller adds where.
 
 import math
 import re
+import string
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date
 from decimal import Decimal
 from typing import Any, TypeVar
 
+from calibrant_models.identity import Spellings, name_key
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.reports.source import DecimalMark
-from calibrant_models.schema import UNKNOWN_NAME, Variable, name_key
+from calibrant_models.schema import UNKNOWN_NAME, Variable
 
 T = TypeVar("T")
 MOST_ID_CHARACTERS = 1024
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "\\n"})
+MISSING = frozenset(
+    {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "\\n"}
+    | {"#null!", ".", "._", *(f".{letter}" for letter in string.ascii_lowercase)}  # of SPSS, SAS and Stata
+)
 TRUTH = {
     **dict.fromkeys(("1", "yes", "y", "true", "t", "是"), 1),
     **dict.fromkeys(("0", "no", "n", "false", "f", "否"), 0),
 }
-NEITHER = dict.fromkeys(("不详", "未知", "不明"), UNKNOWN)  # beside 是 and 否
+NEITHER = ("不详", "未知", "不明")  # beside 是 and 否
+NO_LABEL = Spellings(dict.fromkeys((*MISSING, UNKNOWN_NAME), UNKNOWN))
+YES_OR_NO = Spellings(dict.fromkeys((*MISSING, UNKNOWN_NAME, *NEITHER), UNKNOWN) | TRUTH)
 GROUPED = {
     "point": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
     "comma": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
 }
-WHOLE = re.compile(r"(-?\d+)[.,]0+")
 WHOLE_ID = re.compile(r"(0|[1-9]\d*)[.,](?:0{1,2}|0{4,})")  # 12.000 may be twelve thousand
 ROUNDED_ID = re.compile(r"\d([.,]\d+[eE]\+?|[eE]\+)\d+")
 
@@ -113,6 +119,16 @@ def decimal_marks(cell: Any) -> set[DecimalMark]:
     return {mark for mark in marks if GROUPED[mark].fullmatch(digits)}
 
 
+def usual_mark(cells: Iterable[Any], *, semicolons: bool) -> DecimalMark | None:
+    """The one mark under which a column reads, if there is just one."""
+    left, commas = decimal_marks(""), False
+    for cell in cells:
+        left &= decimal_marks(cell) or left
+        commas = commas or "," in str(cell)
+    # 1.234 is a fraction, except in the semicolon files of countries that write 1,234 for it.
+    return left.pop() if len(left) == 1 else None if commas or semicolons else "point"
+
+
 def parse_number(cell: Any, mark: DecimalMark | None = None) -> float | None:
     if is_missing(cell):
         return None
@@ -155,40 +171,50 @@ def parse_weight(cell: Any, mark: DecimalMark | None = None) -> float | None:
 def parse_truth(cell: Any) -> bool | None:
     if is_missing(cell):
         return None
-    if (truth := TRUTH.get(label_key(cell))) is None:
+    if (truth := truth_of(parse_text(cell) or "")) not in (0, 1):
         raise BadCell("is neither yes nor no. Use 1/0, yes/no or true/false")
     return bool(truth)
 
 
-def label_key(cell: Any) -> str:
-    """The form in which labels are compared: 1, 1.0 and "1,0" are one label."""
-    key = name_key(parse_text(cell) or "")
-    return whole[1] if (whole := WHOLE.fullmatch(key)) else key
+def truth_of(text: str) -> int | None:
+    """1 for yes, 0 for no, UNKNOWN for a way of saying so, and None for anything else."""
+    return next(iter(YES_OR_NO.meanings(text)), None)
 
 
 class LabelParser:
+    """A publisher's codes come before the names of classes, and both before the usual words."""
+
     def __init__(self, name: str, variable: Variable) -> None:
-        self._outcomes: tuple[str | bool, ...] = (False, True) if variable.binary else variable.classes
+        self._name, self._variable = name, variable
         meanings = {UNKNOWN_NAME: UNKNOWN} | {outcome: code for code, outcome in enumerate(variable.outcomes)}
-        self._codes = dict.fromkeys(MISSING, UNKNOWN) | (TRUTH | NEITHER if variable.binary else {})
-        self._codes |= {label_key(outcome): code for outcome, code in meanings.items()}
-        self._codes |= {label_key(code): meanings[meaning] for code, meaning in variable.codes.items()}
-        self._problem = (
-            f"is not a label of {name}. Use one of {', '.join(variable.outcomes)}, leave it empty if unknown, "
-            f"or give its meaning under [variables.{name}.codes] in the schema"
-        )
+        self._codes = {code: meanings[meaning] for code, meaning in variable.codes.items()}
+        coded = set(map(name_key, self._codes))
+        named = {outcome: meanings[outcome] for outcome in variable.outcomes if name_key(outcome) not in coded}
+        self._declared, self._usual = Spellings(named | self._codes), YES_OR_NO if variable.binary else NO_LABEL
 
     def __call__(self, cell: Any) -> int:
-        if (code := self._codes.get(label_key(cell))) is None:
-            raise BadCell(self._problem)
-        return code
+        text, name = parse_text(cell) or "", self._name
+        was_number = bool(text) and isinstance(cell, int | float | Decimal) and not isinstance(cell, bool)
+        found = self._declared.meanings(text, was_number=was_number) or self._usual.meanings(text)
+        if not found:
+            raise BadCell(
+                f"is not a label of {name}. Use one of {', '.join(self._variable.outcomes)}, leave it empty if "
+                f"unknown, or give its meaning under [variables.{name}.codes] in the schema"
+            )
+        if len(found) > 1:
+            either = " or ".join((*self._variable.outcomes, UNKNOWN_NAME)[code] for code in sorted(found))
+            raise BadCell(f"may be {either}, as a label of {name}. Give it as text, spelled as in the schema")
+        return next(iter(found))
+
+    def on_sheet(self, cell: Any) -> int:
+        """A review sheet starts out blank, so a blank there is unknown whatever the codes say."""
+        return self(cell) if name_key(parse_text(cell) or "") else UNKNOWN
 
     def spelling(self, code: int) -> str | bool:
         """What reads back as that outcome: its name, unless a publisher's code has taken the name for another."""
-        name = self._outcomes[code]
-        if self._codes[label_key(name)] == code:
-            return name
-        return next(key for key, meaning in self._codes.items() if meaning == code)
+        name = bool(code) if self._variable.binary else self._variable.classes[code]
+        others: tuple[str | bool, ...] = (name, self._variable.outcomes[code], *self._codes, *TRUTH)
+        return next(each for each in others if self(each) == code)
 
 
 def _digits(cell: str) -> str:

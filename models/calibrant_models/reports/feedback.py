@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.identity import name_key
 from calibrant_models.outcomes import UNKNOWN, ruled_out
 from calibrant_models.reports.cells import BadCell, LabelParser, parse_number, parse_text, parse_truth, parse_weight
 from calibrant_models.reports.source import DecimalMark
 from calibrant_models.reports.table import Chunk, Table
-from calibrant_models.schema import Schema, name_key
+from calibrant_models.schema import Schema
 
 COLUMNS = ("variable", "answer", "correct")
 OPTIONAL_COLUMNS = ("chance", "weight")

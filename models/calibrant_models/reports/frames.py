@@ -45,17 +45,18 @@ class FrameSource(TableSource):
 
 
 class ArrowRows(Rows):
-    """With a column for each field of a struct."""
+    """With a column for each field of a struct, and one for a named index that pandas stored as a range."""
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         flat = [(field.name, part.name) for field in schema for part in field.flatten()]
+        flat += [(name, name) for name in range_indexes(schema) if name not in schema.names]
         self._path, self._owners, self.names = path, [owner for owner, _ in flat], [name for _, name in flat]
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
         first = 1
         for batch in self._batches(sorted({self._owners[at] for at in columns})):
             table = pa.table(batch).flatten()
-            cells = [self._plain(table, self.names[at]).to_pylist() for at in columns]
+            cells = [_cells(self._plain(table, self.names[at])) for at in columns]
             yield from enumerate(zip(*cells, strict=True), first)
             first += batch.num_rows
 
@@ -80,7 +81,9 @@ class _InMemory(ArrowRows):
         self._table = table
 
     def _batches(self, columns: list[str]) -> Iterable[pa.RecordBatch]:
-        return list(self._table.select(columns).to_batches(BATCH_ROWS))
+        table = self._table
+        batches = table.select([name for name in columns if name in table.column_names]).to_batches(BATCH_ROWS)
+        return with_range_index(batches, table.schema, len(table), columns, self._path)
 
 
 class _PythonColumns(Rows):
@@ -108,22 +111,78 @@ class _PythonColumns(Rows):
         return _InMemory(self._path, table).rows(range(len(columns)))
 
 
+def range_indexes(schema: pa.Schema) -> dict[str, range]:
+    """pandas stores an index such as 0, 1, 2, … in no column, but only describes it."""
+    described = (schema.pandas_metadata or {}).get("index_columns", ())
+    return {
+        str(each["name"]): range(each["start"], each["stop"], each["step"])
+        for each in described
+        if isinstance(each, dict) and each.get("name") is not None and str(each["name"]) not in schema.names
+    }
+
+
+def with_range_index(
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, rows: int, columns: Sequence[str], path: Path
+) -> Iterator[pa.RecordBatch]:
+    """All the batches of a table, with any of those columns that is its index."""
+    indexes, done = {name: index for name, index in range_indexes(schema).items() if name in columns}, 0
+    for name, index in indexes.items():
+        if len(index) != rows:
+            raise UserError(
+                f"{path}: pandas stored the index {name!r} only as a range of {len(index):,}, which does not fit these "
+                f"{rows:,} rows. Save the table again after reset_index()."
+            )
+    for batch in batches:
+        for name, index in indexes.items():
+            batch = batch.append_column(name, pa.array(index[done : done + len(batch)], pa.int64()))
+        done += len(batch)
+        yield batch
+
+
+def loaded(given: Any) -> Any:
+    """A dataset of Arrow's or Hugging Face's as an Arrow table, and anything else as it is."""
+    if hasattr(type(given), "to_table"):
+        return given.to_table()
+    if not (hasattr(type(given), "with_format") and hasattr(given, "features")):
+        return given
+    if not hasattr(given, "__len__"):
+        raise UserError(f"A streamed {type(given).__name__} is not a table. Load the dataset without streaming.")
+    table = given.with_format("arrow")[:]  # its own table would ignore a shuffle or a selection
+    for name, feature in given.features.items():
+        if hasattr(feature, "int2str"):  # a ClassLabel, whose 0 may well mean yes
+            names = [None if code is None or code < 0 else feature.names[code] for code in table[name].to_pylist()]
+            table = table.set_column(table.column_names.index(name), name, pa.array(names, pa.string()))
+    return table
+
+
 def read_in_memory(given: Any, ids: Iterable[object] | None, columns: Columns, kept: Kept) -> Iterator[Reports]:
     """In pieces, of which there is at least one."""
     if isinstance(given, str | bytes):
         raise UserError(f"score takes a list of texts, not the single text {given[:40]!r}. Put it in a list.")
-    if not isinstance(given, Mapping | pa.RecordBatchReader | TableSource) and not hasattr(given, "columns"):
+    given = loaded(given)
+    if _is_column(given) and not isinstance(given, Mapping | pa.RecordBatchReader) and not hasattr(given, "columns"):
         given = _as_list(given)
     if isinstance(given, list) and not (given and all(isinstance(row, Mapping) for row in given)):
         reports = Reports.of(_texts(given), {"id": list(map(str, range(1, len(given) + 1)))}, kept, numbered=True)
     else:
         table = ReportTable(given if isinstance(given, TableSource) else FrameSource(frame=given), columns, kept)
-        chunks = list(table.table.chunks(table.columns, None))
-        reports = table.reports(chunks[0]) if chunks else Reports.of([], {}, kept)
+        pieces = list(table) or [Reports.of([], {}, kept)]
+        texts, fields = [text for each in pieces for text in each.texts], pa.concat_tables(p.fields for p in pieces)
+        reports = Reports(texts, fields, pieces[0].numbered)
     names = reports.unique_ids if ids is None else _ids(ids, len(reports.texts))
     fields = reports.fields.set_column(0, "id", pa.array(names, pa.string()))
     spans = range(0, max(len(names), 1), BATCH_ROWS)
     return (Reports(reports.texts[at : at + BATCH_ROWS], fields.slice(at, BATCH_ROWS)) for at in spans)
+
+
+def _cells(column: pa.ChunkedArray) -> list[Any]:
+    if not pa.types.is_dictionary(column.type):
+        return list(column.to_pylist())
+    cells: list[Any] = []
+    for chunk in column.chunks:  # each text is made once, however many cells hold it
+        used = chunk.indices.dictionary_encode(null_encoding="encode")
+        cells += map(chunk.dictionary.take(used.dictionary).to_pylist().__getitem__, used.indices.to_numpy().tolist())
+    return cells
 
 
 def _as_list(values: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """The types of the columns that pass through to the output. They are fixed at training."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
@@ -65,6 +65,18 @@ PARSERS: dict[KeptType, Callable[[Any, Any], Any]] = {
 
 INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")
 CODE = re.compile(r"[-+]?0\d.*|\+.*|\d{16,}|.*[eE].*")  # 007 and 12E3 are not quantities
+FRACTION = re.compile(r"(-?\d+)(?:\.|,(?!\d{3}$))(\d+)")  # but not 1,200
+
+
+def zeros_matter(column: Iterable[Any]) -> bool:
+    """Whether it holds codes such as 1.1 and 1.10. A program that pads numbers with zeros pads them all alike."""
+    written = {cell.strip() for cell in column if isinstance(cell, str)}
+    fractions = [found for cell in written if (found := FRACTION.fullmatch(cell))]
+    padded = [found for found in fractions if len(found[2]) > 1 and found[2].endswith("0")]
+    return bool(padded) and (
+        len({len(found[2]) for found in fractions}) > 1
+        or any(found[1] in written and not found[2].strip("0") for found in padded)
+    )
 
 
 def infer_type(column: Sequence[Any], *, untyped: bool) -> KeptType:
@@ -77,6 +89,6 @@ def infer_type(column: Sequence[Any], *, untyped: bool) -> KeptType:
         if all(map(INTEGER.fullmatch, written)):
             return "integer"
         numeric = all(cells.decimal_marks(t) and any(map(str.isdigit, t)) and not CODE.fullmatch(t) for t in written)
-        return "number" if numeric else "text"
+        return "number" if numeric and not zeros_matter(written) else "text"
     kinds: dict[KeptType, Any] = {"boolean": bool, "integer": int, "number": int | float | Decimal, "time": date}
     return next((name for name, kind in kinds.items() if all(isinstance(c, kind) for c in present)), "text")

@@ -1,34 +1,48 @@
-"""Reports with their labels and sampling weights, and which of the rows that share an id counts."""
+"""Reports with their labels and sampling weights, and what becomes of the labels of rows that share an id."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.encoders.text.cleaning import clean
 from calibrant_models.errors import UserError
+from calibrant_models.identity import current_rows, recency, text_key
 from calibrant_models.lineage import TableRecord, Use
 from calibrant_models.outcomes import UNKNOWN
-from calibrant_models.reports.audits import REVIEW_DRAW, REVIEW_WEIGHT, audit_shares
+from calibrant_models.reports.audits import REVIEW_WEIGHT, SHEET_COLUMNS, audit_shares, is_from_sheet
 from calibrant_models.reports.cells import LabelParser
 from calibrant_models.reports.parser import Reports
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.table import Chunk
-from calibrant_models.schema import Schema
+from calibrant_models.schema import Schema, Variable
 
 T = TypeVar("T")
+LEAST_TICKS = 10  # on a sheet, before it is plain that its blanks were meant as answers
 
 
 class NoLabels(UserError):
     """No random row has a label."""
 
 
+class _Change(NamedTuple):
+    """Two rows of one report that label a variable differently."""
+
+    variable: str
+    old: int
+    new: int
+
+
 @dataclass(frozen=True)
 class Labelled:
     reports: Reports
+    variables: tuple[str, ...]
     labels: Ints  # rows × variables, coded as in `outcomes`
     weights: Floats  # 0 for a row that stands for no others, and so may train but never calibrate or test
     weighted: bool
@@ -45,21 +59,70 @@ class Labelled:
     def parse(self, column: str, parser: Callable[[Any], T]) -> list[T]:
         return [value for each in self.chunks for value in each.parse(each.table.require(column, ""), parser)]
 
-    def place(self, row: int) -> str:
-        return [f"{each.table.source.path}, row {number}" for each in self.chunks for number in each.numbers][row]
+    @cached_property
+    def tables(self) -> Ints:
+        """Which of the tables each row is from."""
+        return np.repeat(np.arange(len(self.chunks)), [len(each.numbers) for each in self.chunks])
 
-    def each_id_once(self, placeholders: Bools) -> "Labelled":
-        """A report's current row takes its latest label of each variable. Its other rows get weight 0."""
-        rows, versions = np.arange(len(self.labels)), self.reports.versions
-        current = current_rows(self.reports.unique_ids, versions, placeholders)
-        if not (repeats := int((current != rows).sum())):
+    def place(self, *rows: int) -> str:
+        """Of rows from one table."""
+        chunk, first = self.chunks[self.tables[rows[0]]], int(np.searchsorted(self.tables, self.tables[rows[0]]))
+        numbers = " and ".join(str(chunk.numbers[row - first]) for row in rows)
+        return f"{chunk.table.source.path}, row{'s' * (len(rows) > 1)} {numbers}"
+
+    def each_id_once(self, placeholders: Bools | None = None) -> "Labelled":
+        """A report's latest version takes its latest label of each variable. Its other rows get none, and weigh 0."""
+        ids, versions, none = self.reports.unique_ids, self.reports.versions, np.zeros(len(self.labels), bool)
+        current = current_rows(ids, versions, none if placeholders is None else placeholders)
+        if not len(repeated := np.flatnonzero(np.bincount(current)[current] > 1)):
             return self
-        labels, weights = self.labels.copy(), np.zeros(len(rows))
-        for row in np.argsort(np.nan_to_num(versions, nan=-np.inf), kind="stable"):
-            labels[current[row]] = np.where(self.labels[row] == UNKNOWN, labels[current[row]], self.labels[row])
-            weights[current[row]] = self.weights[row] or weights[current[row]]
-        note = f"{repeats:,} rows repeat an id. Each report counts once, as its latest version."
-        return replace(self, labels=labels, weights=weights, notes=(*self.notes, note))
+        labels, weights, givers = self.labels.copy(), self.weights.copy(), np.full(self.labels.shape, -1)
+        labels[repeated], weights[repeated], changes = UNKNOWN, 0, []
+        order = np.lexsort(recency(none, self._versions_labelled(current), np.arange(len(ids)))[::-1])
+        for row in order[np.isin(order, repeated)].tolist():
+            to, known = current[row], self.labels[row] != UNKNOWN
+            changed = np.flatnonzero(known & (labels[to] != UNKNOWN) & (labels[to] != self.labels[row]))
+            changes += [_Change(self.variables[at], int(givers[to, at]), row) for at in changed]
+            labels[to, known], givers[to, known] = self.labels[row, known], row
+            weights[to] = self.weights[row] or weights[to]
+        reports = len(set(current[repeated]))
+        note = f"{len(repeated) - reports:,} rows repeat an id. Each report counts once, as its latest version."
+        notes = (*self.notes, note, *self._notes_on(changes, reports))
+        return replace(self, labels=labels, weights=weights, notes=notes)
+
+    def _versions_labelled(self, current: Ints) -> Floats:
+        """A later table that gives no version corrects whichever was the latest before it."""
+        versions = self.reports.versions.copy()
+        for table in range(1, len(self.chunks)):
+            highest, earlier = np.full(len(versions), np.nan), self.tables < table
+            np.fmax.at(highest, current[earlier], versions[earlier])
+            versions = np.where((self.tables == table) & np.isnan(versions), highest[current], versions)
+        return versions
+
+    def _notes_on(self, changes: Sequence[_Change], repeated_reports: int) -> Iterator[str]:
+        """A label that changes with its report's text or version is an amendment, and needs no note."""
+        ids, texts, versions = self.reports.ids, self.reports.texts, np.nan_to_num(self.reports.versions, nan=-np.inf)
+        if corrections := [each for each in changes if self.tables[each.old] < self.tables[each.new]]:
+            row = corrections[0].new
+            yield (
+                f"Labels that a later table corrects: {len(corrections):,}, such as {corrections[0].variable} of "
+                f"{ids[row]!r} in {self.place(row)}. The correction counts."
+            )
+        disputes = [
+            (variable, old, new)
+            for variable, old, new in changes
+            if (self.tables[old], versions[old]) == (self.tables[new], versions[new])
+            and text_key(clean(texts[old] or "")) == text_key(clean(texts[new] or ""))
+        ]
+        if disputes:
+            counts = Counter(variable for variable, _ in dict.fromkeys((name, ids[row]) for name, _, row in disputes))
+            _, old, new = disputes[0]
+            yield (
+                f"Labels disagree on one text for {len({ids[row] for _, _, row in disputes}):,} of the "
+                f"{repeated_reports:,} reports that have several rows "
+                f"({', '.join(f'{name} {count:,}' for name, count in counts.most_common(5))}), such as {ids[new]!r} in "
+                f"{self.place(old, new)}. The last row counts. To settle them otherwise, give each report one row."
+            )
 
 
 def label_columns(source: ReportTable, schema: Schema) -> dict[str, str]:
@@ -99,22 +162,38 @@ def _read(source: ReportTable, schema: Schema, further: Sequence[str], need_labe
     table, columns = source.table, label_columns(source, schema)
     if need_labels and not columns:
         table.require(schema.label_column(next(iter(schema.variables))), "Add the labels of at least one variable.")
-    others = [
-        *(table.require(name, "Add it.") for name in further),
-        *filter(None, map(table.find, (REVIEW_WEIGHT, REVIEW_DRAW))),
-    ]
-    chunk = table.whole([*source.columns, *columns.values(), *others])
+    others = [table.require(name, "Add it.") for name in further]
+    of_sheet = list(filter(None, map(table.find, SHEET_COLUMNS)))
+    chunk = table.whole([*source.columns, *columns.values(), *others, *of_sheet])
+    on_sheet = np.zeros(len(chunk.numbers), bool)
+    if of_sheet:
+        on_sheet[:] = list(map(is_from_sheet, zip(*(chunk.cells[name] for name in of_sheet), strict=True)))
     reports, labels = source.reports(chunk), np.full((len(chunk.numbers), len(schema.variables)), UNKNOWN, np.int64)
     for at, (name, variable) in enumerate(schema.variables.items()):
         if name in columns:
-            labels[:, at] = chunk.parse(columns[name], LabelParser(name, variable))
+            labels[:, at] = _labels(chunk, columns[name], name, variable, on_sheet)
     weights = np.ones(len(labels))
     weight_column = table.find(schema.columns.weight) if schema.columns.weight in source.kept else None
     if weight_column:
         weights = np.array(reports.fields[schema.columns.weight].to_numpy(), np.float64)
         if (blank := np.isnan(weights) & (labels != UNKNOWN).any(axis=1)).any():
             raise chunk.error(int(blank.argmax()), weight_column, "is no weight. Give each labelled row one")
-    return Labelled(reports, labels, np.nan_to_num(weights), weight_column is not None, (chunk,), tuple(source.notes))
+    weighted, notes = weight_column is not None, tuple(source.notes)
+    return Labelled(reports, tuple(schema.variables), labels, np.nan_to_num(weights), weighted, (chunk,), notes)
+
+
+def _labels(chunk: Chunk, column: str, name: str, variable: Variable, on_sheet: Bools) -> Ints:
+    parser, of_row = LabelParser(name, variable), iter(on_sheet.tolist())
+    labels = np.array(chunk.parse(column, lambda cell: parser.on_sheet(cell) if next(of_row) else parser(cell)))
+    given, blank = labels[on_sheet & (labels != UNKNOWN)], parser(None)
+    if blank != UNKNOWN and LEAST_TICKS <= len(given) < on_sheet.sum() and blank not in given:
+        meaning = variable.outcomes[blank]
+        problem = (
+            f"is unknown on a review sheet, though the schema's codes make it {meaning!r} elsewhere, and no row here "
+            f"says {meaning!r}. Write that in each row where it is the answer"
+        )
+        raise chunk.error(int((on_sheet & (labels == UNKNOWN)).argmax()), column, problem)
+    return labels
 
 
 def _joined(each: Sequence[Labelled]) -> Labelled:
@@ -122,6 +201,7 @@ def _joined(each: Sequence[Labelled]) -> Labelled:
     ids = pa.array([id_ for data in each for id_ in data.reports.unique_ids], pa.string())
     return Labelled(
         Reports([text for data in each for text in data.reports.texts], fields.set_column(0, "id", ids)),
+        each[0].variables,
         np.vstack([data.labels for data in each]),
         np.concatenate([data.weights for data in each]),
         each[0].weighted,
@@ -132,13 +212,3 @@ def _joined(each: Sequence[Labelled]) -> Labelled:
 
 def places(sources: Sequence[TableSource]) -> str:
     return " + ".join(str(source.path) for source in sources)
-
-
-def current_rows(ids: Sequence[object], versions: Floats, placeholders: Bools) -> Ints:
-    """For each row, the one that stands for its id: the last of the highest version that is not just a placeholder.
-
-    `aggregate` and the monitor apply the same order in their own stores.
-    """
-    order = np.lexsort((np.nan_to_num(versions, nan=-np.inf), ~placeholders)).tolist()
-    last = {ids[row]: row for row in order}
-    return np.array([last[id_] for id_ in ids], np.int64)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from calibrant_models.encoders.text.cleaning import is_null_word
-from calibrant_models.schema import name_key
+from calibrant_models.identity import name_key
 
 NUMBERED = re.compile(r"(.*?\D)(\d{1,2})?")
 LEAST_WIDTH = 20

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from calibrant_models.errors import UserError
 from calibrant_models.reports.cells import parse_integer, parse_text
-from calibrant_models.reports.kept import KeptType, infer_type
+from calibrant_models.reports.kept import KeptType, infer_type, zeros_matter
 from calibrant_models.reports.narrative import fixed_width, numbered_series
 from calibrant_models.reports.parser import VERSION, Kept, ReportParser, Reports, input_names
 from calibrant_models.reports.source import TableSource
@@ -56,9 +56,10 @@ class ReportTable:
         found = {name: table.require(name, remedy) for name in [*columns.keep, *filter(None, [columns.weight])]}
         sample = table.whole(list(found.values())).cells if found else {}
         kept: dict[str, KeptType] = {
-            name: "weight" if name == columns.weight else infer_type(sample[own], untyped=table.untyped)
+            name: columns.keep_types.get(name) or infer_type(sample[own], untyped=table.untyped)
             for name, own in found.items()
         }
+        kept |= {columns.weight: "weight"} if columns.weight else {}
         return kept | ({VERSION: "version"} if columns.version and table.require(columns.version, remedy) else {})
 
     @property
@@ -85,6 +86,11 @@ class ReportTable:
         order = self.table.source.date_order or next(filter(None, shown), self._columns.date_order)
         found = {"text_width": self.text_width, "date_order": order, "time_format": self.table.source.time_format}
         return self._columns.model_copy(update=found)
+
+    def merged_codes(self, chunk: Chunk) -> list[str]:
+        """The kept columns that held numbers in training, and here seem to hold codes that differ in a last 0."""
+        numbers = {field: own for field, own in self._fields.items() if self.kept.get(field) == "number"}
+        return [field for field, own in numbers.items() if zeros_matter(chunk.cells[own])]
 
     def require_ids(self) -> None:
         if not self.id_columns and not self._review_row:

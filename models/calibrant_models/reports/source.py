@@ -1,7 +1,7 @@
 """Where a table comes from, and whatever the user has said about how to read it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +19,7 @@ class Rows(ABC):
     """What every kind of table offers: a header, and numbered rows of cells."""
 
     names: list[str]
+    tiers: Mapping[str, tuple[str, str]] = {}  # under a header of two rows, each name's heading and its own part
     delimiter: str | None = None  # of a file that can hold only text
 
     @abstractmethod

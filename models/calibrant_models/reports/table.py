@@ -3,18 +3,19 @@
 import difflib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from operator import length_hint
 from typing import Any, TypeVar
 
 from calibrant_models.errors import UserError
-from calibrant_models.reports.cells import Ambiguous, BadCell, decimal_marks, is_missing
+from calibrant_models.identity import name_key
+from calibrant_models.reports.cells import Ambiguous, BadCell, is_missing, usual_mark
 from calibrant_models.reports.parser import Notation, reads_times
-from calibrant_models.reports.source import DateOrder, TableSource
+from calibrant_models.reports.source import DateOrder, Row, TableSource
 from calibrant_models.reports.times import date_orders, parse_time, run_together
-from calibrant_models.schema import name_key
 
 T = TypeVar("T")
-CHUNK_ROWS = 2048
+CHUNK_ROWS, CHUNK_BYTES = 2048, 16_000_000  # a chunk ends with the row that reaches either
+HUGE_ROW, MOST_IN_HUGE_ROWS = 100_000, 200_000_000  # bytes, in a table that is held whole
 
 
 @dataclass(frozen=True)
@@ -66,18 +67,22 @@ class Table:
     def __init__(self, source: TableSource, expected: Sequence[str] = (), usual_order: DateOrder | None = None) -> None:
         self.source, self._usual_order = source, usual_order
         self._format = source.open(expected)
-        self.names = self._format.names
-        self.untyped = self._format.delimiter is not None
+        self.names, self.tiers = self._format.names, self._format.tiers
+        self.untyped, self.semicolons = self._format.delimiter is not None, self._format.delimiter == ";"
         self.stated = Notation(source.date_order, source.time_format, source.decimal)
         self._notations: dict[str, Notation] = {}
 
     def find(self, name: str) -> str | None:
         """The table's own spelling of a column's name."""
-        found = [own for own in self.names if own == name] or [
-            own for own in self.names if name_key(own) == name_key(name)
-        ]
+        key = name_key(name)
+        found = (
+            [own for own in self.names if own == name]
+            or [own for own in self.names if name_key(own) == key]
+            or [own for own, (upper, lower) in self.tiers.items() if key in (name_key(lower), name_key(upper + lower))]
+        )
         if len(found) > 1:
-            raise UserError(f"{self.source.path} has {len(found)} columns named {name!r}. Rename or remove one.")
+            remedy = f"Name one: {', '.join(map(repr, found))}" if found[0] in self.tiers else "Rename or remove one"
+            raise UserError(f"{self.source.path} has {len(found)} columns named {name!r}. {remedy}.")
         return found[0] if found else None
 
     def require(self, name: str, remedy: str) -> str:
@@ -91,18 +96,38 @@ class Table:
             + remedy
         )
 
-    def chunks(self, columns: Sequence[str], size: int | None = CHUNK_ROWS) -> Iterator[Chunk]:
-        columns = list(dict.fromkeys(columns))
-        rows, before = self._format.rows([self.names.index(name) for name in columns]), 0
-        while part := list(islice(rows, size)):
-            numbers, cells = zip(*part, strict=True)
-            yield Chunk(self, before, numbers, dict(zip(columns, zip(*cells, strict=True), strict=True)))
-            before += len(part)
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        part: list[Row] = []
+        before = held = 0
+        for row, size in self._rows(columns):
+            part.append(row)
+            if (held := held + size) >= CHUNK_BYTES or len(part) == CHUNK_ROWS:
+                yield self._chunk(columns, part, before)
+                part, before, held = [], before + len(part), 0
+        if part:
+            yield self._chunk(columns, part, before)
 
     def whole(self, columns: Sequence[str]) -> Chunk:
-        for chunk in self.chunks(columns, None):
-            return chunk
-        raise UserError(f"{self.source.path} has a header and no rows.")
+        rows, huge = [], 0
+        for row, size in self._rows(columns):
+            rows.append(row)
+            if size > HUGE_ROW and (huge := huge + size) > MOST_IN_HUGE_ROWS:
+                raise UserError(
+                    f"{self.source.path}, row {row[0]}: this command holds the whole table, and its rows of over "
+                    f"{HUGE_ROW // 1000} KB are past their limit of {MOST_IN_HUGE_ROWS // 10**6} MB. Shorten them."
+                )
+        if not rows:
+            raise UserError(f"{self.source.path} has a header and no rows.")
+        return self._chunk(columns, rows, 0)
+
+    def _rows(self, columns: Sequence[str]) -> Iterator[tuple[Row, int]]:
+        """Each with about its bytes. Only text can be large."""
+        rows = self._format.rows([self.names.index(name) for name in dict.fromkeys(columns)])
+        return ((row, sum(map(length_hint, row[1]))) for row in rows)
+
+    def _chunk(self, columns: Sequence[str], rows: Sequence[Row], before: int) -> Chunk:
+        numbers, cells = zip(*rows, strict=True)
+        return Chunk(self, before, numbers, dict(zip(dict.fromkeys(columns), zip(*cells, strict=True), strict=True)))
 
     def notation_of(self, column: str, *, timed: bool) -> Notation:
         """What the column itself shows. It is read through once."""
@@ -113,16 +138,10 @@ class Table:
 
     def notation(self, column: str, *, timed: bool) -> Any:
         """The one notation under which every cell of the column reads, if there is just one."""
-        readings: Callable[[Any], set[Any]] = date_orders if timed else decimal_marks
-        left = readings("")
-        commas = False
-        for chunk in self.chunks([column]):
-            for cell in chunk.cells[column]:
-                left &= readings(cell) or left
-                commas = commas or "," in str(cell)
-        # 1.234 is a fraction, except in the semicolon files of countries that write 1,234 for it.
-        if len(left) == 2 and not timed and not commas and self._format.delimiter != ";":
-            return "point"
-        if len(left) == 2 and timed:
-            return self._usual_order
-        return left.pop() if len(left) == 1 else None
+        cells = (cell for chunk in self.chunks([column]) for cell in chunk.cells[column])
+        if not timed:
+            return usual_mark(cells, semicolons=self.semicolons)
+        left = date_orders("")
+        for cell in cells:
+            left &= date_orders(cell) or left
+        return self._usual_order if len(left) == 2 else left.pop()

@@ -8,6 +8,7 @@ from scipy.special import logit
 from calibrant_kernels.arrays import Floats
 from calibrant_kernels.maps import class_log_odds
 from calibrant_models.bundle import Bundle
+from calibrant_models.encoders.text.rtf import without_rtf
 from calibrant_models.encoders.text.sentences import sentences
 from calibrant_models.scoring.network import Encoded, Network
 
@@ -29,7 +30,7 @@ def find_evidence(
     rows = np.flatnonzero(encoded.ok & np.any(list(supported.values()), axis=0)).tolist()
     found: dict[str, list[str | None]] = {name: [None] * len(texts) for name in spans}
     for start in range(0, len(rows), REPORTS_A_STEP):
-        split = {row: sentences(texts[row] or "") for row in rows[start : start + REPORTS_A_STEP]}
+        split = {row: sentences(without_rtf(texts[row] or "")) for row in rows[start : start + REPORTS_A_STEP]}
         shortened = [" ".join(own[:at] + own[at + 1 :]) for own in split.values() for at in range(len(own))]
         ids = network.reader.tokenize(shortened).ids
         logits, ends = bundle.head.logits(network.embed(ids)), np.cumsum(list(map(len, split.values())))

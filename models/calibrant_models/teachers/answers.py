@@ -10,7 +10,7 @@ from calibrant_kernels.arrays import Floats, Ints
 from calibrant_models.calibration.checks import ROW_SUM_ROUNDING
 from calibrant_models.card import RAW
 from calibrant_models.errors import UserError
-from calibrant_models.evaluation.samples import fingerprints
+from calibrant_models.identity import fingerprints
 from calibrant_models.reports.cells import BadCell, parse_number, parse_text
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource

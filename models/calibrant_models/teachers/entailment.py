@@ -21,6 +21,8 @@ TOKENS_A_BATCH = 1024  # on a CPU, where larger batches fall out of the cache
 
 
 class EntailmentTeacher:
+    notes: Sequence[str] = ()
+
     def __init__(self, name: str) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         import transformers

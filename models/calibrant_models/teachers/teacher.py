@@ -22,6 +22,10 @@ class Teacher(Protocol):
     identity: str  # it differs whenever the answers might
     concurrency: int  # how many reports it should be given at once
 
+    @property
+    def notes(self) -> Sequence[str]:
+        """On its answers so far."""
+
     def answer(self, text: str, questions: Sequence[Question]) -> Iterator[Answer]:
         """In order, and each as soon as it is known. Safe to call from several threads."""
 

@@ -15,7 +15,7 @@ from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import conflict_notes, text_notes
 from calibrant_models.evaluation.evaluate import RANDOM_SAMPLING
-from calibrant_models.evaluation.samples import fingerprints
+from calibrant_models.identity import fingerprints
 from calibrant_models.reports.kept import KeptType
 from calibrant_models.reports.labelled import Labelled, NoLabels, label_columns, places, read_together
 from calibrant_models.reports.reports import ReportTable
@@ -59,6 +59,7 @@ def read_dataset(
     data = read_together(tables, schema, [part_column] if part_column else [])
     tokens = reader.read(data.reports.texts)
     _check_readable(schema.text.encoder, data.reports.texts, tokens)
+    data = data.each_id_once(tokens.status == Status.PLACEHOLDER)
     usable = (tokens.status == Status.OK) & (data.labels >= 0).any(axis=1)
     _check_variety(schema, data.labels[usable], place)
     texts = [reader.normalise(text) for text in data.reports.texts]
@@ -69,7 +70,7 @@ def read_dataset(
             "calibrate and test its student. Add labelled reports that are new to it."
         )
     parts = split(
-        duplicate_groups(data.reports.ids, texts),
+        duplicate_groups(data.reports.unique_ids, texts),
         usable,
         data.weights > 0,
         seed,
@@ -77,13 +78,11 @@ def read_dataset(
         taught=taught,
         times=_times(data) if by_time else None,
     )
-    conflicts = conflict_notes(schema, data.reports.ids, texts, data.labels)
     chosen = bool((usable & (data.weights == 0)).any())
-    data = data.each_id_once(tokens.status == Status.PLACEHOLDER)  # after the split, as earlier versions may train
     notes = [
         *data.notes,
         *text_notes(tokens.status, tokens.truncated, schema.text.max_tokens),
-        *conflicts,
+        *conflict_notes(schema, data.reports.ids, texts, data.labels),
     ]
     if parts.dropped:
         notes.append(f"{parts.dropped:,} rows repeat the id or text of a row in an earlier part, and are left out.")

@@ -10,13 +10,13 @@ from calibrant_models.calibration.maps import Calibration
 from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.encoders.head import Head
 from calibrant_models.errors import UserError
-from calibrant_models.evaluation.samples import fingerprints
+from calibrant_models.evaluation.samples import Sample, fitted_rows
+from calibrant_models.identity import current_rows, fingerprints
 from calibrant_models.lineage import TableRecord
-from calibrant_models.outcomes import label_losses
+from calibrant_models.outcomes import UNKNOWN, label_losses
 from calibrant_models.probes import ROWS_TO_TRY, settle_precision
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.feedback import feedback_codes, feedback_columns, read_feedback
-from calibrant_models.reports.labelled import current_rows
 from calibrant_models.reports.parser import Reports, weight_and_version
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
@@ -61,21 +61,20 @@ def learn(
     chunk = table.table.whole([*table.columns, *feedback_columns(table.table)])
     reports, feedback = table.reports(chunk), read_feedback(table.table, chunk, schema)
     narratives = reports.texts if texts is None else _join(model, table, chunk, reports, texts)
-    encoded = model.network.encode_all(narratives, progress)
-    ids = reports.ids
+    seen, notes = fitted_rows(model, narratives, to_refit=True)
+    unseen = [None if skip else text for text, skip in zip(narratives, seen, strict=True)]
+    encoded, ids = model.network.encode_all(unseen, progress), reports.ids
     plain = [model.network.reader.normalise(text) for text in narratives]
     groups = duplicate_groups(ids, plain)
-    notes = (
-        [f"{(~encoded.ok).sum():,} rows have no text that gets a score, and are left out."]
-        if not encoded.ok.all()
-        else []
-    )
+    if unscored := int((~encoded.ok & ~seen).sum()):
+        notes.append(f"{unscored:,} rows have no text that gets a score, and are left out.")
     # An answer that is judged again is a correction, not more evidence.
     latest = {key: row for row, key in enumerate(zip(feedback.variables, ids, feedback.answers, strict=True))}
 
     weight, bias, reference = bundle.head.weight.copy(), bundle.head.bias.copy(), bundle.held_out.logits.copy()
     calibrations, comparisons = dict(bundle.calibrations), {}
-    for name, variable in schema.variables.items():
+    tested = np.full((len(ids), len(schema.variables)), UNKNOWN)
+    for at, (name, variable) in enumerate(schema.variables.items()):
         rows = np.array([row for key, row in latest.items() if key[0] == name and encoded.ok[row]], np.int64)
         if len(set(groups[rows][feedback.weights[rows] > 0])) < LEAST_ANSWERS:
             notes += [f"{name} has fewer than {LEAST_ANSWERS} answers, and is unchanged."] if len(rows) else []
@@ -92,23 +91,26 @@ def learn(
         old = calibrations[name].apply(encoded.logits[rows[test], span])
         new, y, w = calibration.apply(head.logits(answers.embeddings[test])), codes[test], answers.weights[test]
         better = clearly_worse(label_losses(old, y), label_losses(new, y), w, 1)
-        comparisons[name] = compare(old, new, y, w, better)
+        comparisons[name], tested[rows[test], at] = compare(old, new, y, w, better), y
         if better:
             weight[:, span], bias[span], calibrations[name] = head.weight, head.bias, calibration
             reference[:, span] = np.random.default_rng(seed).choice(logits, len(reference)).round(4)
     if not comparisons:
-        raise UserError(f"{source.path}: learning needs {LEAST_ANSWERS} answers on different texts for some variable.")
+        need = f"{source.path}: learning needs {LEAST_ANSWERS} answers on different texts for some variable."
+        raise UserError(" ".join([need, *notes]))
     held_out = bundle.held_out.model_copy(update={"logits": reference})
     changed = replace(bundle, head=Head(weight, bias), calibrations=calibrations, held_out=held_out)
     if (known := bundle.training.fingerprints) is not None:
         judged = fingerprints([text for text, ok in zip(plain, encoded.ok, strict=True) if ok])
-        seen = {
+        prints = {
             "fingerprints": np.union1d(known, judged),
             "calibrated_on": np.setdiff1d(bundle.training.calibrated_on, judged),
         }
-        changed = replace(changed, training=bundle.training.model_copy(update=seen))
+        changed = replace(changed, training=bundle.training.model_copy(update=prints))
     changed = settle_precision(changed, model.network.reader.read(narratives[: 2 * ROWS_TO_TRY]).ids)
-    return conclude(bundle, changed, "learned", [TableRecord.of(source, "feedback", len(ids))], comparisons, notes)
+    weights, tables = feedback.weights * (tested != UNKNOWN).any(axis=1), [TableRecord.of(source, "feedback", len(ids))]
+    sample = Sample(ids, changed.head.logits(encoded.embeddings), tested, weights, source.path.name)
+    return conclude(bundle, changed, "learned", tables, comparisons, notes, sample)
 
 
 def update_head(

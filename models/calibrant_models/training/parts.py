@@ -11,7 +11,8 @@ from scipy.sparse.csgraph import connected_components
 
 from calibrant_kernels.arrays import Bools, Ints
 from calibrant_models.errors import UserError
-from calibrant_models.reports.cells import BadCell, label_key
+from calibrant_models.identity import name_key, text_key
+from calibrant_models.reports.cells import BadCell, parse_text
 
 WANTED_CALIBRATION_ROWS = 1000
 LEAST_ROWS = 20
@@ -50,7 +51,7 @@ class Parts:
 
 
 def parse_part(cell: Any) -> Part:
-    if (part := SPELLINGS.get(label_key(cell))) is None:
+    if (part := SPELLINGS.get(name_key(parse_text(cell) or ""))) is None:
         raise BadCell("is not a part. Use train, validation, calibration or test")
     return part
 
@@ -59,7 +60,7 @@ def duplicate_groups(ids: Sequence[str], texts: Sequence[str]) -> Ints:
     """`texts` are normalised."""
     rows = np.arange(len(ids))
     twins = []
-    for keys in (ids, [text or row for row, text in enumerate(texts)]):
+    for keys in (ids, [text_key(text) or row for row, text in enumerate(texts)]):
         first: dict[object, int] = {}
         twins += [first.setdefault(key, row) for row, key in enumerate(keys)]
     links = sparse.coo_array((np.ones(len(twins)), (np.tile(rows, 2), twins)), shape=(len(ids), len(ids)))

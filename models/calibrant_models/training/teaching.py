@@ -17,8 +17,8 @@ from calibrant_models.calibration.selection import FOLDS
 from calibrant_models.encoders.head import Head
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.evaluation.figures import beats_chance, macro_auc
-from calibrant_models.evaluation.samples import fingerprints
 from calibrant_models.evaluation.teacher import Use
+from calibrant_models.identity import fingerprints
 from calibrant_models.outcomes import both_sides, indicators
 from calibrant_models.schema import Schema
 from calibrant_models.teachers.answers import TeacherAnswers

@@ -20,8 +20,9 @@ from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.encoders.text.sentences import sentences
 from calibrant_models.errors import require_extra
 from calibrant_models.evaluation.evaluate import Evaluation, EvaluationOptions, evaluate
-from calibrant_models.evaluation.samples import Sample, fingerprints
+from calibrant_models.evaluation.samples import Sample
 from calibrant_models.evaluation.teacher import TeacherFigures, side_by_side
+from calibrant_models.identity import fingerprints
 from calibrant_models.lineage import Lineage, TableRecord
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.probes import make_probes, settle_precision
@@ -171,11 +172,13 @@ def _calibrate(
     held_out = HeldOut.sample(logits[honest], data.weights[honest], float(np.mean(dataset.tokens.status != Status.OK)))
     prints, fitted_on = fingerprints(dataset.texts), np.union1d(trained_on, parts.rows(Part.CALIBRATION))
     others = teacher.trained_on if teacher else prints[:0]  # what it learned by heart, its student may have too
-    ids = [*(dataset.tokens.ids[row] for row in fitted_on), *(teaching.examples.ids if teaching else ())]
+    distinct = fitted_on[np.sort(np.unique(prints[fitted_on], return_index=True)[1])]
+    ids = [*(dataset.tokens.ids[row] for row in distinct), *(teaching.examples.ids if teaching else ())]
+    every_version = np.isin(parts.groups, parts.groups[fitted_on]) & (dataset.tokens.status == Status.OK)
     texts = TrainingTexts(
         vocabulary=Vocabulary.learn(ids, reader.language),
         extent=trained.extent,
-        fingerprints=np.union1d(prints[fitted_on], fingerprints(teaching.texts) if teaching else others),
+        fingerprints=np.union1d(prints[every_version], fingerprints(teaching.texts) if teaching else others),
         calibrated_on=np.setdiff1d(prints[[] if np.isin(rows, trained_on).any() else rows], prints[trained_on]),
     )
     probes = make_probes(trained.encoder, schema.text)

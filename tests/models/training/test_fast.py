@@ -14,7 +14,7 @@ from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant_models.bundle import load_bundle
 from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.runtimes.choice import open_backend
-from calibrant_models.evaluation.samples import fingerprints
+from calibrant_models.identity import fingerprints
 from tests.support import tiny
 
 pytestmark = pytest.mark.usefixtures("brief_training")

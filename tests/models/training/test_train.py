@@ -7,7 +7,7 @@ from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant.tables.source import FileSource
 from calibrant_models import errors
 from calibrant_models.errors import UserError
-from calibrant_models.evaluation.samples import fingerprints
+from calibrant_models.identity import fingerprints
 from calibrant_models.schema import MULTILINGUAL_ENCODER, Columns, Schema
 from calibrant_models.scoring.model import Model
 from calibrant_models.scoring.network import Network

@@ -93,6 +93,11 @@ class Vocabulary(Stored):
         """Each text's share of rare words, and their mean log ratio. Both are NaN for a text without words."""
         return token_means(np.concatenate(ids), np.cumsum([len(row) for row in ids]), self._table)
 
+    def most_frequency(self, tokens: Sequence[int], language: Language) -> float:
+        """The most that a run of these tokens can have had in training: that of the rarest, or 0 if it was rare."""
+        rare, log_ratios = self._table[tokens].T
+        return float(np.nan_to_num((1 - rare) * np.exp(log_ratios) * language.frequencies[tokens]).min())
+
     def familiar(self, ids: Sequence[Ints]) -> Bools:
         rare, ratio = self.measure(ids).T
         return np.asarray((rare <= self.most_rare_share) & (ratio >= self.least_log_ratio))

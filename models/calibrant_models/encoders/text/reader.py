@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from calibrant_kernels.arrays import Bools, Ints
 from calibrant_models.encoders.text.cleaning import clean, is_null_word, is_stock_placeholder
 from calibrant_models.encoders.text.familiarity import Language, Vocabulary, has_other_script
 from calibrant_models.encoders.text.word_cache import WordCache
+from calibrant_models.identity import text_key
 from calibrant_models.reports.status import Status
 from calibrant_models.schema import Text
 
@@ -51,11 +53,13 @@ class TextReader:
         model, self._words = stored["model"], WordCache(self._tokenizer, stored)
         unknown = model.get("unk_token")
         self._unknown_id: Any = self._tokenizer.token_to_id(unknown) if unknown else model.get("unk_id")
+        self._unknown_characters: dict[str, bool] = {}
         self._max_tokens = settings.max_tokens
         self._replacements = {clean(old): clean(new) for old, new in settings.replace.items()}
         longest_first = sorted(self._replacements, key=len, reverse=True)
         self._replaceable = re.compile("|".join(map(_whole_word, longest_first)))
-        self._placeholders = {self.normalise(text).casefold() for text in settings.placeholders}
+        self._placeholders = {_placeholder_key(self.normalise(text)) for text in settings.placeholders}
+        self._longest_placeholder = max((2 * len(text) + 20 for text in settings.placeholders), default=0)
 
     @cached_property
     def language(self) -> Language:
@@ -65,7 +69,7 @@ class TextReader:
         return str(self._tokenizer.decode([token])).strip(" #")
 
     def normalise(self, text: str | None) -> str:
-        text = clean(text or "")
+        text = clean(text or "", self._is_one_word)
         if self._replacements:
             text = clean(self._replaceable.sub(lambda match: self._replacements[match[0]], text))
         return text
@@ -91,10 +95,14 @@ class TextReader:
             if len(text := plain[row]) > 2 * reach:
                 plain[row], truncated[row] = f"{text[:reach].rstrip()} {text[-reach:].lstrip()}", True
         encoded = [self._words.encode(plain[row]) for row in rows]
-        flat, ends = np.frombuffer(b"".join(encoded), np.int32), np.cumsum([0, *map(len, encoded)]) // 4
+        flat, ends, unknown = self._joined(encoded)
+        if unknown.any():
+            for at in np.flatnonzero(unknown).tolist():
+                encoded[at] = self._words.encode(self._around_unknown(plain[rows[at]]))
+            flat, ends, unknown = self._joined(encoded)
         for row, start, end in zip(rows, ends[:-1].tolist(), ends[1:].tolist(), strict=True):
             ids[row] = flat[start:end]
-        lengths, unknown = np.diff(ends), np.diff(np.searchsorted(np.flatnonzero(flat == self._unknown_id), ends))
+        lengths = np.diff(ends)
         for row in compress(rows, lengths > self._max_tokens):
             ids[row], truncated[row] = np.r_[ids[row][:head], ids[row][head - self._max_tokens :]], True
         for row in compress(rows, _mostly_unknown(unknown, lengths - 2)):
@@ -104,9 +112,44 @@ class TextReader:
     def is_placeholder(self, text: str | None) -> bool:
         return self._status(self.normalise(text)) == Status.PLACEHOLDER
 
+    def _joined(self, encoded: Sequence[bytes]) -> tuple[Ints, Ints, Ints]:
+        """The texts' ids end to end, where each text ends, and how many of its tokens are unknown."""
+        flat, ends = np.frombuffer(b"".join(encoded), np.int32), np.cumsum([0, *map(len, encoded)]) // 4
+        return flat, ends, np.diff(np.searchsorted(np.flatnonzero(flat == self._unknown_id), ends))
+
+    def _pieces(self, word: str) -> list[int]:
+        return list(self._tokenizer.encode(word, add_special_tokens=False).ids)
+
+    def _around_unknown(self, text: str) -> str:
+        """An unknown character makes its whole word unknown. So a sign, such as an emoji, is left out; and a letter,
+        which still tells of another language, is parted from any Latin word.
+        """
+        unknown = [each for each in set(text) if not each.isascii() and self._is_unknown(each)]
+        if letters := "".join(filter(str.isalnum, unknown)):
+            text = re.sub(rf"(?<=[A-Za-z]{{3}})(?=[{letters}])|(?<=[{letters}])(?=[A-Za-z]{{3}})", " ", text)
+        signs = {ord(each): " " for each in unknown if unicodedata.category(each)[0] not in "LMN"}
+        return " ".join(text.translate(signs).split()) or text
+
+    def _is_unknown(self, character: str) -> bool:
+        if character not in self._unknown_characters:
+            self._unknown_characters[character] = self._unknown_id in self._pieces(f"a{character}")
+        return self._unknown_characters[character]
+
+    def _is_one_word(self, first: str, second: str) -> bool:
+        """over-turned is, and head-on is not. Where both halves are words too, the training reports decide."""
+        if first.islower() and not second.islower():
+            return False
+        whole, *halves = map(self._pieces, (first + second, first, second))
+        if len(whole) == 1 or any(len(half) != 1 for half in halves):
+            return True
+        if self._vocabulary is None:
+            return False
+        joined, apart = (self._vocabulary.most_frequency(ids, self.language) for ids in (whole, halves[0] + halves[1]))
+        return 2 * joined > apart  # the halves also occur on their own
+
     def _status(self, text: str) -> Status:
         """Of a normalised text, as far as can be told without its tokens."""
-        if text and self._placeholders and text.casefold() in self._placeholders:
+        if 0 < len(text) <= self._longest_placeholder and _placeholder_key(text) in self._placeholders:
             return Status.PLACEHOLDER
         if is_null_word(text):
             return Status.EMPTY
@@ -121,6 +164,10 @@ def foreign_share(texts: Sequence[str | None], tokens: Tokens) -> float:
     """The share of texts that have words and are still unreadable; "-" and the like do not count."""
     unreadable = np.flatnonzero(tokens.status == Status.UNREADABLE).tolist()
     return sum(bool(WORD.search(texts[row] or "")) for row in unreadable) / len(texts)
+
+
+def _placeholder_key(text: str) -> str:
+    return text_key(text) or text  # one of dashes alone has no other
 
 
 def _whole_word(text: str) -> str:

@@ -1,0 +1,54 @@
+"""An amount to total, such as a claim's cost, as ledgers write it."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from calibrant_models.errors import UserError
+from calibrant_models.reports.cells import BadCell, decimal_marks, parse_number, usual_mark
+from calibrant_models.reports.source import TableSource
+
+CURRENCY = re.compile(r"[A-Z]{0,3}[$£€¥₹₩₽₺₪฿＄￥]|(?<![A-Za-z])(?!NAN|NAT)[A-Z]{3}(?![A-Za-z])|[元円]")
+NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+
+
+def bare_amount(text: str) -> str:
+    """Without its currency. (12) and 12- are negative, and a currency with a dash alone is a spreadsheet's 0."""
+    bare = CURRENCY.sub("", text).strip()
+    if bare == "-" and bare != text.strip():
+        return "0"
+    if not any(map(str.isdigit, bare)):
+        return text
+    negative = NEGATIVE.fullmatch(bare)
+    return f"-{(negative[1] or negative[2]).strip()}" if negative else re.sub(r"^-\s+", "-", bare)
+
+
+def define_amounts(db: duckdb.DuckDBPyConnection, source: TableSource, column: str, *, semicolons: bool) -> str:
+    """SQL for the number that `amount` stands for in the view `stored`. Text is read once for each different cell."""
+    [kind] = db.sql("SELECT amount FROM stored LIMIT 0").to_arrow_table().schema.types
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return "nullif(amount::DOUBLE, 'NaN')"
+    query = "SELECT amount::VARCHAR AS written, min(id) AS id FROM stored WHERE amount NOTNULL GROUP BY ALL ORDER BY id"
+    cells = db.sql(query).to_arrow_table()
+    written = cells["written"].to_pylist()
+    _check_one_currency(source, column, written)
+    bare = list(map(bare_amount, written))
+    mark, numbers = source.decimal or usual_mark(bare, semicolons=semicolons), []
+    try:
+        for cell in bare:
+            numbers.append(parse_number(cell, mark if source.decimal or mark in decimal_marks(cell) else None))
+    except BadCell as problem:
+        id_, cell = cells["id"][len(numbers)].as_py(), written[len(numbers)]
+        raise UserError(f"{source.path}, the report {id_!r}, column {column!r}: {cell!r:.80} {problem}.") from None
+    db.register("amounts", pa.table({"written": cells["written"], "number": pa.array(numbers, pa.float64())}))
+    return "(SELECT number FROM amounts WHERE written = amount::VARCHAR)"
+
+
+def _check_one_currency(source: TableSource, column: str, cells: Iterable[Any]) -> None:
+    found = {each for cell in cells if any(map(str.isdigit, cell)) for each in CURRENCY.findall(cell)}
+    if len(found) > 1:
+        listed = ", ".join(sorted(found)[:5])
+        raise UserError(f"{source.path}, column {column!r} has amounts in {listed}. Convert them to one currency.")

@@ -1,0 +1,93 @@
+"""Joining a labelled sample to the scored reports."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from calibrant.analysis.aggregation.estimates import Rows
+from calibrant.analysis.aggregation.sources import Scored
+from calibrant.analysis.aggregation.sums import COUNT, Key
+from calibrant_models.errors import UserError
+from calibrant_models.outcomes import UNKNOWN
+from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.parser import version_of
+from calibrant_models.reports.reports import ReportTable
+from calibrant_models.reports.source import TableSource
+from calibrant_models.schema import Schema, Variable
+
+CELLS_A_BATCH = 500_000
+
+
+class JoinedLabels:
+    """Groups are numbered in the order of `groups`."""
+
+    def __init__(
+        self,
+        db: duckdb.DuckDBPyConnection,
+        scored: Scored,
+        groups: Sequence[Key],
+        key_types: Sequence[pa.DataType],
+        source: TableSource,
+    ) -> None:
+        schema = _label_schema(scored)
+        table = ReportTable(source, schema.columns, version_of(schema.columns), need_text=False, need_time=False)
+        table.require_ids()
+        if scored.numbered_tables > 1:
+            raise UserError(f"{source.path} cannot be joined to files whose ids are row numbers. Aggregate each apart.")
+        data = read_labelled(table, schema).each_id_once()
+        rows = np.flatnonzero((data.weights > 0) & (data.labels >= 0).any(axis=1))
+        self._db, self._codes = db, np.vstack([data.labels[rows], np.full(len(schema.variables), UNKNOWN)])
+        self._places = [data.variables.index(each.variable) for each in scored.quantities]
+        self._wanted = [_code(schema.variables[each.variable], each.outcome) for each in scored.quantities]
+        db.register("labelled", pa.table({"id": data.reports.fields["id"].take(rows), "label": np.arange(len(rows))}))
+        keys = {f"k{at}": pa.array(each, key_types[at]) for at, each in enumerate(zip(*groups, strict=True))}
+        db.register("groups", pa.table({"number": np.arange(len(groups)), **keys}))
+        same = " AND ".join(["true", *(f"latest.{k} IS NOT DISTINCT FROM groups.{k}" for k in keys)])
+        self._joined = f"latest JOIN groups ON {same} LEFT JOIN labelled USING (id) WHERE ok AND w > 0"
+        self._samples: dict[str, Rows] = {}
+        if not (matched := len((sample := self.sample(COUNT)).w)):
+            raise UserError(f"No id in {source.path} is that of a scored report. Check --id-column.")
+        self.counts = np.zeros((len(groups), len(scored.quantities)), np.int64)
+        np.add.at(self.counts, sample.groups, ~np.isnan(sample.p + sample.y))
+        self.notes = [
+            *data.notes,
+            f"{matched:,} of {len(rows):,} labelled reports match a scored one, and correct the rates.",
+        ]
+
+    def sample(self, size: str) -> Rows:
+        if size not in self._samples:
+            self._samples[size] = self._rows(self._query(size, "label NOTNULL").to_arrow_table())
+        return self._samples[size]
+
+    def every(self, size: str) -> Iterator[Rows]:
+        return map(self._rows, self._query(size, "true").to_arrow_reader(CELLS_A_BATCH // len(self._places) + 1))
+
+    def _query(self, size: str, condition: str) -> duckdb.DuckDBPyRelation:
+        p = ", ".join(f"p{at}::DOUBLE" for at in range(len(self._places)))
+        columns = f"number, (w * coalesce({size}, 0))::DOUBLE, coalesce(label, -1), {p}"
+        return self._db.sql(f"SELECT {columns} FROM {self._joined} AND {condition}")
+
+    def _rows(self, found: pa.Table | pa.RecordBatch) -> Rows:
+        groups, w, labels, *p = (np.array(column.to_numpy(zero_copy_only=False)) for column in found.columns)
+        codes = self._codes[labels][:, self._places]
+        return Rows(groups, w, np.column_stack(p), np.where(codes >= 0, codes == self._wanted, np.nan))
+
+
+def _code(variable: Variable, outcome: str | None) -> int:
+    return variable.outcomes.index(outcome or "yes") if (outcome or "yes") in variable.outcomes else UNKNOWN
+
+
+def _label_schema(scored: Scored) -> Schema:
+    """The bundle's own, with its label columns and codes; failing that, what the columns' names tell."""
+    if specs := [card.spec for card in scored.cards.values()]:
+        variables = {name: variable for spec in specs for name, variable in spec.variables.items()}
+        return Schema(columns=specs[0].columns, variables=variables)
+    classes: dict[str, list[str]] = defaultdict(list)
+    for quantity in scored.quantities:
+        classes[quantity.variable] += filter(None, [quantity.outcome])
+    return Schema(
+        variables={n: Variable(kind="choice" if c else "binary", classes=tuple(c)) for n, c in classes.items()}
+    )
