@@ -20,6 +20,8 @@ if __name__ == "__main__":
             for share in (0, 0.05, 0.2):
                 rates, sums = (summary(trial.points(["site"], share, amount=each)) for each in (None, AMOUNT))
                 rows.append([bundle, f"{share:.0%}", *rates, *sums[:2]])
-            singles.append([bundle, *wild_points(trial.points(["site", "month"], 0.05))])
+            singles.append([bundle, *wild_points(trial)])
     show(["bundle", "labelled", "rates: error", "coverage", "width", "sums: error", "coverage"], rows)
-    show(["bundle", "points by site and month with one label", "50 points out, and not covered"], singles)
+    show(
+        ["bundle", "points by site and month with one label", "50 out, not covered", "covered without labels"], singles
+    )

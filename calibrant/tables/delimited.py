@@ -104,11 +104,10 @@ class Delimited(Grid):
         while len(lines) <= MOST_MENDED_LINES and all(
             line.count(self.delimiter) + 1 < len(self.names) for line in lines[1:]
         ):
-            readings = list(_split_loosely("".join(lines), self.delimiter, self._dialect["skipinitialspace"]))
-            for cells in readings:
+            for cells in _split_loosely("".join(lines), self.delimiter, self._dialect["skipinitialspace"]):
                 if len(cells) in (len(self.names), len(self._header)):
                     return cells
-            if readings or next(rest, None) is None:
+            if next(rest, None) is None:
                 break
         return None
 

@@ -77,7 +77,9 @@ def find_header(rows: Sequence[Row], expected: Sequence[str]) -> tuple[tuple[int
         at = named.index(max(named))
     else:
         usual = sorted(filled)[len(filled) // 2]
-        at = next(at for at, count in enumerate(filled) if count >= usual)
+        # pandas and R give their first column no name.
+        widths = (count + (count > 1 and not _filled(cells[0])) for count, (_, cells) in zip(filled, rows, strict=True))
+        at = next(at for at, width in enumerate(widths) if width >= usual)
         at += _has_lower_tier([cells for _, cells in rows[at:]])
     width = len(rows[at][1])
     agreeing = Counter(len(cells) for _, cells in rows[at:])[width]

@@ -35,7 +35,7 @@ class Workbook(Grid):
         self._sheet = sheets[chosen[0]]
         margin = (self._sheet.start or (0, 0))[1]  # rows are given from their first column that is used
         self._merged: dict[int, list[tuple[int, int, int]]] = defaultdict(list)  # by first row: last row, and columns
-        for (top, left), (bottom, right) in self._sheet.merged_cell_ranges or ():
+        for (top, left), (bottom, right) in self._sheet.merged_cell_ranges if merged else ():
             if left >= margin:
                 self._merged[top + 1].append((bottom + 1, left - margin, right - margin))
         self._wide_columns: list[tuple[int, int]] = []

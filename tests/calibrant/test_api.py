@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import datasets
 import duckdb
 import numpy as np
 import polars
+import pyarrow.dataset
 import pytest
 
 import calibrant
@@ -18,6 +20,10 @@ FRAMES = {
     "pandas": lambda table: table.to_pandas().set_index("id").assign(odd=[object()] * len(table)),
     "Polars": lambda table: polars.from_arrow(table).with_columns(polars.col("collision").cast(polars.Categorical)),
     "DuckDB": duckdb.from_arrow,
+    "an Arrow dataset": pyarrow.dataset.dataset,
+    "Hugging Face": lambda table: (
+        datasets.Dataset(table[::-1]).select(range(len(table))[::-1]).class_encode_column("collision")
+    ),
     "records": lambda table: table.to_pylist(),
 }
 LABELLED, LATER = synthetic_reports(200, 1), synthetic_reports(400, 2, winter=True)
@@ -64,3 +70,9 @@ def test_each_kind_of_frame_gives_what_a_file_gives(kind, from_files, encoder, t
 def test_a_mistake_is_named(schema, table, named, encoder, tmp_path):
     with pytest.raises(calibrant.UserError, match=named):
         calibrant.train(schema, table, tmp_path / "bundle", frozen=True, encoder=str(encoder))
+
+
+@pytest.mark.parametrize("given", [datasets.Dataset(LATER).to_iterable_dataset(), object(), 7])
+def test_what_is_no_table_is_refused_by_name(model, given):
+    with pytest.raises(calibrant.UserError, match=f"{type(given).__name__} is not a table"):
+        model.score(given)

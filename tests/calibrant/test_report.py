@@ -3,6 +3,8 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from calibrant.analysis.aggregation.aggregate import Aggregate
+from calibrant.analysis.aggregation.unscored import Unscored
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant.reports.trend import write_trend
 from calibrant_models.schema import Schema, Variable
@@ -114,5 +116,6 @@ def test_periods_that_make_no_time_axis_are_drawn_as_groups(tmp_path):
             "labels": 0,
             "bundles": "a",
         }
-        write_trend(tmp_path / "t.svg", pa.Table.from_pylist([row | {"year": year} for year in years]), ["year"])
+        table = pa.Table.from_pylist([row | {"year": year} for year in years])
+        write_trend(tmp_path / "t.svg", Aggregate(table, [], None, Unscored([False] * 2, None)), ["year"])
         assert all(f"year {year}" in (tmp_path / "t.svg").read_text() for year in years)

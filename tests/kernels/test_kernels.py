@@ -9,6 +9,7 @@ from calibrant_kernels.detectors import RIVAL_FLOORS, RIVAL_SHIFTS, RIVAL_SLOPES
 from calibrant_kernels.hashes import murmur2
 from calibrant_kernels.likelihood import partial_log_loss
 from calibrant_kernels.maps import affine_probabilities, class_log_odds, lookup
+from calibrant_kernels.shifts import add_shifted_sums
 from calibrant_kernels.tokens import pack, pooled_layer
 from tests.support import twins
 
@@ -120,3 +121,11 @@ def test_keys_hash_as_kafkas_clients_hash_them():
     keys = [np.random.default_rng(n).bytes(n % 23) for n in range(500)]
     found = murmur2(np.frombuffer(b"".join(keys), np.uint8), np.cumsum(list(map(len, keys))))
     assert found.tolist() == [partitioner.murmur2(key) & 0x7FFFFFFF for key in keys]
+
+
+def test_shifted_sums_agree_with_numpy_and_skip_what_has_no_probability():
+    rng = np.random.default_rng(0)
+    groups, w, p = rng.integers(5, size=200), rng.normal(size=200), rng.uniform(size=(200, 3))
+    p[rng.uniform(size=p.shape) < 0.2], ratios = np.nan, np.exp(rng.normal(0, 3, (6, 3, 4)))
+    add_shifted_sums(groups, w, p, ratios, *(found := np.zeros((2, *ratios.shape))))
+    np.testing.assert_allclose(found, twins.shifted_sums(groups, w, p, ratios), atol=1e-10)

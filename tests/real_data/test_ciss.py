@@ -11,7 +11,6 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import calibrant
-from calibrant.analysis.aggregation.aggregate import aggregate
 from calibrant.analysis.scoring import score_file
 from calibrant.tables.source import FileSource
 from calibrant_models.bundle import load_bundle
@@ -24,6 +23,7 @@ from calibrant_models.schema import read_schema
 from calibrant_models.training.train import Options, train
 from tests.support.certainty import most_errors, near_certain
 from tests.support.half import HalfOnCpu
+from tests.support.rates import AMOUNT, Trial, summary, wild_points
 from tests.support.tiny import brief_training, save
 from tests.support.wordings import NON_NARRATIVES
 
@@ -51,6 +51,11 @@ def quick(data, tmp_path_factory):
     with brief_training():
         calibrant.train(data / "ciss" / "schema.toml", data / "ciss" / "train.parquet", path, fast=True)
     return path
+
+
+@pytest.fixture(scope="module")
+def trial(scored, data, tmp_path_factory):
+    return Trial(scored, data / "ciss" / "test.parquet", tmp_path_factory.mktemp("trial"))
 
 
 def labelled_test(data):
@@ -85,16 +90,19 @@ def test_few_later_reports_lose_their_score_and_the_rest_keep_their_promises(dat
     assert promised > 10 and wrong <= most_errors(promised)
 
 
-def test_intervals_by_site_cover_without_labels(data, scored):
-    test, schema = labelled_test(data)
-    known = {name: y for name, y in zip(schema.variables, test.labels.T, strict=True) if np.mean(y < 0) < 0.01}
-    sites = test.reports.fields["site"].to_numpy()
-    covered = [
-        row["rate_low"] <= np.mean(y[(sites == row["site"]) & (y >= 0)]) <= row["rate_high"]
-        for row in aggregate(FileSource(scored), ["site"]).table.to_pylist()
-        if row["class"] is None and (y := known.get(row["variable"])) is not None
-    ]
-    assert 0.86 <= np.mean(covered) <= 0.96
+def test_labels_make_rates_by_site_better_and_their_intervals_cover(trial):
+    (alone, few, many), coverages, _ = zip(*(summary(trial.points(["site"], s)) for s in (0, 0.05, 0.2)), strict=True)
+    assert few <= alone and many <= 0.85 * alone and all(0.86 <= each <= 0.95 for each in coverages)
+
+
+def test_a_single_label_throws_no_point_far_from_the_truth(trial):
+    single, wild, thrown = wild_points(trial)
+    assert single > 10_000 and wild < single / 1000 and thrown == 0  # the scores themselves miss a snowstorm
+
+
+@pytest.mark.parametrize("share", [0, 0.2])
+def test_sums_of_a_heavy_tailed_amount_cover_by_site(trial, share):
+    assert summary(trial.points(["site"], share, amount=AMOUNT, draws=3))[1] >= 0.85
 
 
 def test_texts_that_are_no_narratives_get_no_confident_score_and_a_short_one_keeps_its_own(ciss):
@@ -103,6 +111,20 @@ def test_texts_that_are_no_narratives_get_no_confident_score_and_a_short_one_kee
     p, prevalence = model.bundle.probabilities(encoded.logits), model.bundle.probabilities(model.bundle.held_out.logits)
     assert ((p - prevalence.mean(axis=0))[:-1][encoded.ok[:-1]] <= 0.25).all()
     assert encoded.ok[-1] and p[-1, model.bundle.schema.spans["hit_animal"]] > 0.9
+
+
+def test_an_emoji_a_broken_word_and_rich_text_change_no_score_or_evidence(quick):
+    plain = ["V1 left the road and hit a deer", "V1 left the road and overturned.", "V1 stopped. It then hit a tree."]
+    written = [
+        plain[0] + "😱",
+        plain[1].replace("over", "over-\n"),
+        r"{\rtf1\ansi{\fonttbl\f0\fswiss Arial;}\f0 V1 stopped.\par It then hit a \b tree\b0 .}",
+    ]
+    found, expected = (calibrant.load(quick).explain(texts).flatten() for texts in (written, plain))
+    for name, row in (("hit_animal", 0), ("rollover", 1), ("hit_tree", 2)):
+        p = [table[f"{name}_calibrated_prob"][row].as_py() for table in (found, expected)]
+        assert p[0] == pytest.approx(p[1], abs=1e-3) and p[0] > 0.5
+    assert found["hit_tree_evidence"][2].as_py() == "It then hit a tree."
 
 
 def test_the_demo_streams_each_report_once_with_the_scores_of_a_file(quick, data, tmp_path):

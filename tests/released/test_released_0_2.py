@@ -92,7 +92,11 @@ def test_a_sink_folder_with_two_sets_of_columns_keeps_its_totals_and_its_place(s
     for name, offset in EXPECTED["offsets"].items():
         assert Ledger(DiskStore(folder), *name.split("-")).resume().offset == offset
     assert_same_rows(aggregate(FileSource(folder), []).table, EXPECTED["totals"])
-    assert_same_rows(aggregate(FileSource(folder), ["site"]).table[::10], EXPECTED["by_site"])
+    by_site = aggregate(FileSource(folder), ["site"]).table[::10].to_pylist()
+    for row, released in zip(by_site, EXPECTED["by_site"], strict=True):
+        same = [name for name in released if not name.endswith(("_low", "_high"))]
+        assert [row[name] for name in same] == pytest.approx([released[name] for name in same])
+        assert released["rate_high"] < row["rate_high"] < released["rate_high"] + 0.02  # groups also change with time
 
 
 def test_a_scored_csv_file_keeps_its_totals(stored):

@@ -1,6 +1,7 @@
 """Aggregates of scored CISS reports beside the rates and sums that really came true."""
 
 from collections import defaultdict
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,11 @@ def summary(points):
     return np.sqrt(np.mean(errors**2)), covered.mean(), widths.mean()
 
 
-def wild_points(points):
-    """Of those with a single label: how many there are, and how many are 50 points out and exclude the truth."""
-    single = [each for each in points if each.labels == 1]
-    return len(single), sum(abs(each.estimate - each.truth) >= 0.5 and not each.covered for each in single)
+def wild_points(trial):
+    """By site and month, with 5% labelled: the points that have one label; those of them that are 50 points out and
+    exclude the truth; and those of these whose interval held the truth before there were labels.
+    """
+    pairs = zip(trial.points(["site", "month"], 0.05), cycle(trial.points(["site", "month"], 0)))
+    single = [(point, before) for point, before in pairs if point.labels == 1]
+    wild = [before for point, before in single if abs(point.estimate - point.truth) >= 0.5 and not point.covered]
+    return len(single), len(wild), sum(before.covered for before in wild)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 
 class StandIn(ThreadingHTTPServer):
-    """`reply` turns a request into a JSON value, or a status and headers."""
+    """`reply` turns a request into a JSON value, or a status, headers and perhaps such a value."""
 
     def __init__(self, reply):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -27,9 +27,8 @@ class _Handler(BaseHTTPRequestHandler):
         request = SimpleNamespace(method=self.command, path=self.path, headers=self.headers, body=body)
         self.server.requests.append(request)
         reply = self.server.reply(request)
-        (status, headers), content = (
-            (reply, b"") if isinstance(reply, tuple) else ((200, {}), json.dumps(reply).encode())
-        )
+        status, headers, *values = reply if isinstance(reply, tuple) else (200, {}, reply)
+        content = "".join(map(json.dumps, values)).encode()
         with suppress(OSError):  # the client has given up
             self.send_response(status)
             for name, value in {"Content-Type": "application/json", "Content-Length": len(content), **headers}.items():

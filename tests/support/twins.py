@@ -1,7 +1,7 @@
 """Each kernel again, in plain vectorised NumPy: the tests' reference and the benchmarks' baseline."""
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, logit, softmax
 
 
 def cord(z, q, eta, margin):
@@ -32,3 +32,9 @@ def lookup(x, starts, knots, values):
 def ece(p, y, bins=15):
     at = np.clip(np.ceil(p * bins).astype(int) - 1, 0, bins - 1)
     return abs(np.bincount(at, p - y)).sum() / len(p)
+
+
+def shifted_sums(groups, w, p, odds_ratios):
+    q = np.nan_to_num(expit(logit(p)[..., None] + np.log(odds_ratios[groups])))
+    members = groups == np.arange(len(odds_ratios))[:, None]
+    return np.tensordot(members * w, q, 1), np.tensordot(members * w**2, q * (1 - q), 1)

@@ -22,6 +22,7 @@ FAR_OUT_CHANCE, LABELS_TO_OVERRULE = 0.15, 30
 SPREAD_SCORES, SPREAD_DOUBT = np.linspace(-2.5, 2.5, 9), 0.5  # the log of the spread's root is normal, with that SD
 MEAN_LEVELS, ZOOMS = ndtr(np.linspace(-3.5, 3.5, 25)), 3
 LOGIT_STEP = 0.02  # reports whose log odds are this close are taken together
+SLIPS = 0.001  # no label is taken as less likely than that, since people make slips
 NOISE_DOUBT = 5  # outcomes' worth of belief that they are as noisy as their probabilities say
 
 
@@ -29,7 +30,7 @@ NOISE_DOUBT = 5  # outcomes' worth of belief that they are as noisy as their pro
 class Prior:
     """What was known of the shifts before any label."""
 
-    common: float  # the square of the scale of their mean, which has Student's t with 3 degrees of freedom
+    common: float  # the variance of their mean, which has the heavy tails of Student's t with 3 degrees of freedom
     spread: float  # their variance around it
     skew: float  # the mean of 1 − 2p, weighted by p(1 − p). By that, shifts around 0 would raise a rare outcome's total
 
@@ -42,6 +43,7 @@ def shift_quantiles(groups: Ints, p: Floats, y: Floats, w: Floats, count: int, p
     """
     present, at = np.unique(groups, return_inverse=True)
     w = w * (np.bincount(at, w) / np.bincount(at, w**2))[at]  # a group's now sum to its effective number of labels
+    p = np.where(y, np.maximum(p, SLIPS), np.minimum(p, 1 - SLIPS))
     quantiles = _posterior(at, logit(p), y, w, prior, 1.0)
     q = expit(logit(p) + quantiles.mean(axis=1)[at])
     overdispersion = max(1.0, float((w @ (y - q) ** 2 + NOISE_DOUBT) / (w @ (q * (1 - q)) + NOISE_DOUBT)))
@@ -66,7 +68,7 @@ def _posterior(groups: Ints, z: Floats, y: Floats, w: Floats, prior: Prior, over
         mean, sd = (each.reshape(-1, 1) for each in np.meshgrid(means, sds))
         usual = _normal(shifts, mean, sd)
         evidence = (1 - far_out) * (likelihood @ usual.T) + far_out * (likelihood @ wide[:, None]) + 1e-300
-        log_prior = -2 * np.log1p((mean + prior.skew * sd**2 / 2) ** 2 / prior.common / 3).reshape(len(sds), -1)
+        log_prior = -2 * np.log1p((mean + prior.skew * sd**2 / 2) ** 2 / prior.common).reshape(len(sds), -1)
         log_prior += np.log(np.gradient(means)) - SPREAD_SCORES[:, None] ** 2 / 2
         belief = softmax(np.log(evidence).sum(axis=0) + log_prior.ravel())
         [means] = _quantiles(means, belief.reshape(log_prior.shape).sum(axis=0, keepdims=True), MEAN_LEVELS)

@@ -126,7 +126,7 @@ def usual_mark(cells: Iterable[Any], *, semicolons: bool) -> DecimalMark | None:
         left &= decimal_marks(cell) or left
         commas = commas or "," in str(cell)
     # 1.234 is a fraction, except in the semicolon files of countries that write 1,234 for it.
-    return left.pop() if len(left) == 1 else None if commas or semicolons else "point"
+    return left.pop() if len(left) == 1 else None if commas or semicolons or not left else "point"
 
 
 def parse_number(cell: Any, mark: DecimalMark | None = None) -> float | None:

@@ -141,7 +141,7 @@ def with_range_index(
 
 def loaded(given: Any) -> Any:
     """A dataset of Arrow's or Hugging Face's as an Arrow table, and anything else as it is."""
-    if hasattr(type(given), "to_table"):
+    if hasattr(type(given), "count_rows"):
         return given.to_table()
     if not (hasattr(type(given), "with_format") and hasattr(given, "features")):
         return given
@@ -176,7 +176,7 @@ def read_in_memory(given: Any, ids: Iterable[object] | None, columns: Columns, k
 
 
 def _cells(column: pa.ChunkedArray) -> list[Any]:
-    if not pa.types.is_dictionary(column.type):
+    if not pa.types.is_dictionary(column.type) or column.type.value_type == pa.string_view():  # which has no `take`
         return list(column.to_pylist())
     cells: list[Any] = []
     for chunk in column.chunks:  # each text is made once, however many cells hold it

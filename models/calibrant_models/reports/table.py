@@ -144,4 +144,4 @@ class Table:
         left = date_orders("")
         for cell in cells:
             left &= date_orders(cell) or left
-        return self._usual_order if len(left) == 2 else left.pop()
+        return self._usual_order if len(left) == 2 else next(iter(left), None)

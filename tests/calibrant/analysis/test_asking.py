@@ -78,7 +78,7 @@ def test_llama_cpp_gives_probabilities_and_constrained_answers(ask, tmp_path, mo
     url = f"http://127.0.0.1:{(port := free_port())}"
     command = [program("llama-server", source="conda-forge's llama.cpp"), "--host", "127.0.0.1", "--port", str(port)]
     with server(
-        [*command, "-t", "1", "-c", "2048", "-m", write_gguf(tmp_path / "small.gguf")],
+        [*command, "-t", "1", "-c", "2048", "--seed", "1", "-m", write_gguf(tmp_path / "small.gguf")],
         f"{url}/health",
         tmp_path / "log",
     ):
@@ -218,3 +218,106 @@ def test_reports_that_are_always_refused_hold_up_no_others_and_texts_are_written
         for _ in range(2):
             result = ask(*at(teacher), texts=texts, variables=variables)
             assert "30 answers failed" in result.err and [row["text"] for row in result.rows] == texts
+
+
+def test_headers_that_were_set_for_another_service_are_never_sent(ask, monkeypatch):
+    for name in ("ORG_ID", "PROJECT_ID", "ADMIN_KEY", "API_KEY"):
+        monkeypatch.setenv(f"OPENAI_{name}", "theirs")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Key: theirs\nAuthorization: Bearer theirs\nUser-Agent: theirs")
+    monkeypatch.setenv(endpoint.KEY_VARIABLE, "ours")
+    with StandIn(lambda request: honest(request) if request.body else {"data": [{"id": "m"}]}) as teacher:
+        assert ask("--teacher", f"{teacher.url}/v1").rows[0]["rollover_prob"] == pytest.approx(0.8)
+    assert len(teacher.requests) == 3 and not any("theirs" in str(each.headers) for each in teacher.requests)
+    assert {each.headers["Authorization"] for each in teacher.requests} == {"Bearer ours"}
+
+
+TEN = '[variables.kind]\nkind = "choice"\ndescription = "The kind"\nclasses = ' + str([f"c{n}" for n in range(1, 11)])
+
+
+def letter(request, outcome):
+    return re.search(rf"^(\w)\. The kind: {outcome}\.$", prompt(request), re.M)[1]
+
+
+@pytest.mark.parametrize(
+    ("said", "first"), [("I cannot help with that", "I"), ("I", "I"), ("A report like this is beyond me", "A")]
+)
+def test_a_refusal_is_unknown_and_no_class(ask, said, first):
+    def reply(request):
+        if "van" in prompt(request):
+            return completion(ninth := letter(request, "c9"), {ninth: 0.6, "I": 0.2, "B": 0.2})
+        return completion(said, {first: 0.98, "B": 0.02})
+
+    with StandIn(reply) as teacher:
+        answered, refused = ask(*at(teacher), variables=TEN).rows
+    assert answered["kind_prob"]["c9"] == pytest.approx(0.75) and refused["kind_prob"] is None
+
+
+def test_a_model_that_declines_is_not_forced_to_pick(ask):
+    def reply(request):
+        if "response_format" in request.body:
+            return completion('{"answer": "no"}')
+        return honest(request) if "van" in prompt(request) else completion("No, I can't help.", {"No": 1})
+
+    with StandIn(reply) as teacher:
+        assert [row["rollover_prob"] for row in ask(*at(teacher)).rows] == [pytest.approx(0.8), None]
+
+
+def test_a_remembered_answer_that_may_have_been_a_refusal_is_asked_again(ask, tmp_path):
+    def reply(request):
+        return completion(ninth := letter(request, "c9"), {ninth: 0.98})
+
+    with StandIn(reply) as teacher:
+        ask(*at(teacher), variables=TEN)
+        [journal] = tmp_path.glob(".calibrant-answers/*.jsonl")
+        journal.write_text("\n".join(json.dumps(json.loads(line)[:2]) for line in journal.read_text().split()))
+        for _ in range(2):
+            ask(*at(teacher), variables=TEN)
+    assert len(teacher.requests) == 4
+
+
+def complaint(status, message, param=None):
+    return status, {}, {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": None}}
+
+
+MANY_TEXTS = [f"The van hit car {n}." for n in range(20)]
+
+
+@pytest.mark.parametrize("least_tokens", [2, 500])
+def test_an_endpoint_that_objects_to_the_settings_still_gives_probabilities(ask, least_tokens):
+    def reply(request):  # in OpenAI's words
+        if "max_tokens" in request.body:
+            words = "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+            return complaint(400, f"Unsupported parameter: {words}", "max_tokens")
+        if request.body["top_logprobs"] > 5:
+            return complaint(400, "Invalid value for 'top_logprobs': must be less than or equal to 5.", "top_logprobs")
+        if request.body.get("max_completion_tokens", 1000) < least_tokens:
+            return complaint(400, "Could not finish the message because max_tokens or model output limit was reached.")
+        return honest(request)
+
+    with StandIn(reply) as teacher:
+        result = ask(*at(teacher), "--concurrency", 1, texts=MANY_TEXTS)
+    assert [row["rollover_prob"] for row in result.rows] == pytest.approx([0.8] * 20) and "0 or 1" not in result.err
+    assert len(teacher.requests) == 20 + 2 + (least_tokens == 500)
+
+
+@pytest.mark.parametrize(
+    ("first", "cause", "wasted"),
+    [
+        (complaint(403, "You are not allowed to request logprobs from this model"), "refuses to give log-prob", 1),
+        (completion("<think>\nI can't tell yet", {"<think>": 1}), "thinks before it answers", 1),
+        (completion("The answer is", {"The": 1}), "do not begin with an answer", endpoint.MOST_UNREAD),
+    ],
+    ids=["403", "thinking", "chatty"],
+)
+@pytest.mark.parametrize("wrapping", ["{}", "```json\n{}\n```", "<think>Not {{no}}.</think>\nSo: ```\n{}```"])
+def test_a_model_without_probabilities_takes_one_request_an_answer_and_says_so(ask, first, cause, wasted, wrapping):
+    answer = completion(wrapping.format('{"answer": "yes"}'))
+    with StandIn(lambda request: answer if "response_format" in request.body else first) as teacher:
+        result = ask(*at(teacher), "--concurrency", 1, texts=MANY_TEXTS)
+    assert [row["rollover_prob"] for row in result.rows] == [1] * 20 and len(teacher.requests) == 20 + wasted
+    assert re.search(f"20 answers are 0 or 1, as .*{cause}", result.err)
+
+
+def test_a_key_that_may_do_nothing_is_still_blamed(ask):
+    with StandIn(lambda _: complaint(403, "Forbidden")) as teacher:
+        assert "status 403" in ask(*at(teacher), status=2).err

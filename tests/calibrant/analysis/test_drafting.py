@@ -7,7 +7,8 @@ from calibrant.analysis.drafting.draft import draft_schema
 from calibrant.demo.synthetic import synthetic_reports
 from calibrant.tables.source import FileSource
 from calibrant_models.errors import UserError
-from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
+from calibrant_models.reports.cells import LabelParser
+from calibrant_models.schema import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, Variable
 from tests.support.tiny import save
 from tests.support.wordings import NON_NARRATIVES
 
@@ -75,3 +76,52 @@ def test_numbered_ids_and_labels_are_no_part_of_the_narrative(drafted):
 def test_a_table_without_narratives_gets_no_draft(drafted, other):
     with pytest.raises(UserError, match="no column that looks like narratives"):
         drafted(text=[""] * 100, other=[other.format(n % 60) for n in range(100)])
+
+
+@pytest.mark.parametrize("mark", [".", ".a", "#NULL!", "-", "?", "#VALUE!"])
+def test_a_programs_mark_for_a_missing_value_is_no_third_class(drafted, mark):
+    schema, _ = drafted(rollover=["Y", "N", mark, "N"] * 25, text=TEXTS)
+    variable = Variable(**schema["variables"]["rollover"])
+    assert variable.binary and list(map(LabelParser("rollover", variable), ["Y", "N", mark])) == [1, 0, -1]
+
+
+def test_codes_that_are_equal_as_numbers_are_drafted_apart(tmp_path):
+    source = FileSource(
+        save(pa.table({"text": TEXTS, "code": ["1", "1,000", "250", "250.00"] * 25}), tmp_path / "a.csv")
+    )
+    schema, _ = draft_schema(source, labels=["code"])
+    assert tomllib.loads(schema)["variables"]["code"]["classes"] == ["1", "1,000", "250", "250.00"]
+    assert "Remove any that is no code: ['250.00']" in schema
+
+
+@pytest.mark.parametrize("repeats", [2, 50])
+def test_a_unique_key_is_the_id_beside_an_id_that_different_reports_share(drafted, repeats):
+    shared, key = [*range(100 - repeats), *range(repeats)], [f"{9000 + 7 * n % 100}" for n in range(100)]
+    schema, notes = drafted(ID=shared, UPA=key, text=TEXTS)
+    assert schema["columns"]["id"] == "UPA" and f"'ID' repeats in {repeats} rows" in notes
+
+
+def test_an_id_that_repeats_with_its_report_or_beside_a_row_number_stays(drafted):
+    ids = [*range(50), *range(50)]
+    assert drafted(ID=ids, annotation_id=list(range(100)), text=TEXTS[:50] * 2)[0]["columns"]["id"] == "ID"
+    schema, notes = drafted(**{"Unnamed: 0": list(range(100))}, ID=ids, text=TEXTS)
+    assert schema["columns"]["id"] == "ID" and "'ID' repeats in 50 rows" in notes
+
+
+@pytest.mark.parametrize("incident", ["Incident Date", "date", "Date of loss"])
+def test_the_incidents_date_is_the_time_and_the_draft_names_the_others(incident, tmp_path):
+    dates = {name: ["2021-03-01"] * 100 for name in ("Date Received", "Incident report date", incident)}
+    table = pa.table({**dates, "text": TEXTS, "rollover": [0, 1] * 50})
+    schema, _ = draft_schema(FileSource(save(table, tmp_path / "a.csv")))
+    assert tomllib.loads(schema)["columns"]["time"] == incident
+    assert "Passed over: 'Date Received', 'Incident report date'" in schema
+
+
+@pytest.mark.parametrize(
+    ("name", "parts", "used"),
+    [("split", ["train", "test"], True), ("set", ["Train", "dev"], True), ("split", ["train", "holdout"], False)],
+)
+def test_a_split_is_no_variable(drafted, name, parts, used):
+    schema, _ = drafted(text=TEXTS, part=["hand", "foot"] * 50, **{name: parts * 50})
+    assert list(schema["variables"]) == ["part", "rollover"]
+    assert schema["columns"].get("split") == (name if used else None)

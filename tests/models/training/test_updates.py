@@ -2,6 +2,8 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import calibrant
@@ -85,3 +87,33 @@ def test_bad_feedback_is_reported_with_its_row_and_harms_no_bundle(cli, bundle, 
         f"row 3, {named}" in cli("learn", bundle, "feedback.csv", "--texts", "texts.csv", "--out", novice, status=2).err
     )
     assert (load_bundle(bundle).id, load_bundle(novice).id) == before
+
+
+def test_feedback_on_the_reports_that_trained_the_bundle_is_left_out(cli, novice, tmp_path):
+    trained, fresh = pq.read_table(novice.with_suffix(".parquet")), feedback_on(novice, tmp_path, 3000)
+    about = {"variable": ["collision"] * 100, "answer": trained["collision"], "correct": [True] * 100}
+    old = pa.table({"id": trained["id"], "text": pc.utf8_upper(trained["text"]), **about, "chance": [1.0] * 100})
+    tiny.save(old, tmp_path / "old.csv"), tiny.save(pa.concat_tables([old, fresh]), tmp_path / "both.csv")
+    known = len(load_bundle(novice).training.fingerprints)
+    assert f"{known} rows have a text that trained" in cli("learn", novice, "old.csv", "--out", "new", status=2).err
+    assert "have a text that trained" in cli("learn", novice, "both.csv", "--out", "new").err
+    assert "have a text that trained" in cli("learn", "new", "both.csv", "--out", "newer", status=2).err
+
+
+def test_a_recalibrated_bundle_has_a_report_on_labels_that_its_maps_had_not_seen(cli, bundle, page, tmp_path):
+    table = synthetic_reports(2000, 41, winter=True).drop_columns("injury")
+    update = calibrant.recalibrate(bundle, table, tmp_path / "new")
+    figures = update.evaluation().variables
+    assert figures["icy_road"].log_loss == pytest.approx(update.comparisons["icy_road"].log_loss_after)
+    assert figures["speeding"].log_loss == pytest.approx(update.comparisons["speeding"].log_loss_before)
+    page.goto((tmp_path / "new" / "report.html").as_uri())
+    assert load_bundle(tmp_path / "new").id in page.inner_text("p") and "icy_road" in page.inner_text("#verdicts")
+    rows = dict(row.split("\t")[:2] for row in page.locator("#changes tr").all_inner_texts())
+    assert rows["icy_road"] == "replaced" and "not tested here" in rows["injury"]
+
+
+def test_a_bundle_that_learned_has_a_report_which_takes_no_right_answers_for_a_sample(cli, novice, page, tmp_path):
+    cli("learn", novice, tiny.save(feedback_on(novice, tmp_path, 3000), tmp_path / "feedback.csv"), "--out", "new")
+    page.goto((tmp_path / "new" / "report.html").as_uri())
+    assert "collision\treplaced" in page.inner_text("#changes") and page.locator("svg").count() == 1
+    assert not page.locator("#verdicts").count() and "no full verdict" in page.inner_text("body")
