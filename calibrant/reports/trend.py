@@ -7,9 +7,10 @@ import math
 import re
 import textwrap
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -104,13 +105,13 @@ def _lay_out(rows: list[Row], keys: Sequence[str], amount: str | None) -> _Layou
     )
     told = {name_key(period or ""), "year"} if period and "-" in str(rows[0][period]) else {name_key(period or "")}
     others = [key for key in keys if name_key(key) not in told]  # a month such as 2021-03 tells its year too
-    sizes: Counter[str] = Counter()
+    sizes: dict[str, float] = defaultdict(float)
     bundles = defaultdict(set)
     for row in rows:
-        sizes[group_name(row, others)] += row["reports"]
+        sizes[group_name(row, others)] += abs(row["scored_sum"]) if amount else row["reports"]
         if period and (step := _step(row[period])) is not None:
             bundles[step].update(row["bundles"].split())
-    groups = sorted((name for name, _ in sizes.most_common(MOST_STRIPS if period else MOST_BARS)), key=natural_key)
+    groups = sorted(nlargest(MOST_STRIPS if period else MOST_BARS, sizes, sizes.__getitem__), key=natural_key)
     changes = [(a + b) / 2 for a, b in pairwise(sorted(bundles)) if bundles[a] != bundles[b]]
     steps = range(min(bundles, default=0), max(bundles, default=0) + 1)
     return _Layout(period, others, groups, steps, changes, amount)

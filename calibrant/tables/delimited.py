@@ -4,6 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -17,6 +18,9 @@ from calibrant_models.reports.source import Row, TableSource
 SELDOM_QUOTED = "\t|"  # programs that write these separators often write a narrative's quotes as they stand
 TOP_CHARACTERS = 2_000_000  # among which the header is looked for
 MOST_MENDED_LINES = 200  # of a row whose quotes are not doubled
+# A cell that begins with a quote: one in which "" is a quote; one in which it is two; and one that only begins so.
+QUOTED = (r'"((?:""|[^"]|"(?!{end}))*+)"', r'"((?s:.*?))"')
+QUOTED_START = (r'(?:"(?=[^"]*+"{end})|(?="[^"{mark}]*+"))((?<=")[^"]*+|[^{mark}\r\n]*+)"?',)
 IN_PROSE = re.compile(r" |\d{3} [a-z]")  # what follows a comma in a sentence, or in "1,200 dollars"
 
 
@@ -41,7 +45,9 @@ class Delimited(Grid):
         # In a narrative that was cut into NARR1, NARR2, …, a cell's first space is all that parts two words.
         wanted = set(map(name_key, expected or self.names))
         cut = any(wanted.issuperset(map(name_key, series[:2])) for series in numbered_series(self.names))
-        padded = any(f'{self.delimiter} "' in line for line in top) or f"{self.delimiter} " in top[self._header_row - 1]
+        self._padded = padded = (
+            any(f'{self.delimiter} "' in line for line in top) or f"{self.delimiter} " in top[self._header_row - 1]
+        )
         self._dialect: dict[str, Any] = {"delimiter": self.delimiter, "skipinitialspace": padded or not cut}
         if self.delimiter in SELDOM_QUOTED and self._has_stray_quotes():
             try:
@@ -70,23 +76,30 @@ class Delimited(Grid):
 
     def _all_rows(self, *, mend: bool = True) -> Iterator[Row]:
         lines: list[str] = []  # of the row in hand
+        again: deque[str] = deque()  # those that a stray quote had drawn into the row before
+        source = self._lines()
 
         def remembered() -> Iterator[str]:
-            for line in self._lines():
+            while line := again.popleft() if again else next(source, ""):
                 lines.append(line)
                 yield line
 
-        rest = remembered()
-        reader = csv.reader(rest, strict=True, **self._dialect)
+        reader = csv.reader(remembered(), strict=True, **self._dialect)
         for number in count(1):
             try:
                 if (cells := next(reader, None)) is None:
                     return
             except csv.Error as error:
-                if not (mend and "expected after" in str(error) and (cells := self._with_inner_quotes(lines, rest))):
+                again.extendleft(reversed(lines))
+                lines.clear()
+                if not (mend and "limit" not in str(error) and (found := self._with_inner_quotes(remembered()))):
                     raise UserError(
                         f"{self._path}, row {number}: {error}. Close each quote, and double any quote inside quotes."
                     ) from None
+                cells, taken = found
+                again.extendleft(reversed(lines[taken:]))
+                del lines[taken:]
+                reader = csv.reader(remembered(), strict=True, **self._dialect)
             if len(lines) > 1 and self._look_like_rows(lines, cells):
                 raise UserError(
                     f"{self._path}, row {number}: a quote opens there and closes {len(lines) - 1:,} lines on, and "
@@ -96,20 +109,24 @@ class Delimited(Grid):
             lines.clear()
             yield number, cells
 
-    def _with_inner_quotes(self, lines: list[str], rest: Iterator[str]) -> list[str] | None:
-        """The row in hand, if it has the right number of cells once a quote that ends no cell is taken as text.
+    def _with_inner_quotes(self, lines: Iterator[str]) -> tuple[list[str], int] | None:
+        """The next row and how many lines it takes, if it is whole once a quote that ends no cell is taken as text.
 
-        Taking a line from `rest` adds it to `lines`. None that could be a row of its own is ever made part of a cell.
+        No line that could be a row of its own is ever made part of a cell.
         """
-        while len(lines) <= MOST_MENDED_LINES and all(
-            line.count(self.delimiter) + 1 < len(self.names) for line in lines[1:]
-        ):
-            for cells in _split_loosely("".join(lines), self.delimiter, self._dialect["skipinitialspace"]):
-                if len(cells) in (len(self.names), len(self._header)):
-                    return cells
-            if next(rest, None) is None:
-                break
-        return None
+        taken, widths = [next(lines)], (len(self.names), len(self._header))
+        split = partial(_split_loosely, delimiter=self.delimiter, skip_spaces=self._dialect["skipinitialspace"])
+        while True:
+            for cells in split("".join(taken), QUOTED):
+                if len(cells) in widths:
+                    return cells, len(taken)
+            if len(taken) == MOST_MENDED_LINES or not (line := next(lines, "")) or self._may_be_row(line):
+                return next(((cells, 1) for cells in split(taken[0], QUOTED_START) if len(cells) in widths), None)
+            taken.append(line)
+
+    def _may_be_row(self, line: str) -> bool:
+        in_prose = 0 if self._padded else line.count(f"{self.delimiter} ")
+        return line.count(self.delimiter) - in_prose + 1 >= len(self.names)
 
     def _look_like_rows(self, lines: Sequence[str], cells: Sequence[str]) -> bool:
         """A quote that opens one narrative and closes in a later one makes one cell of all the rows between."""
@@ -128,12 +145,12 @@ class Delimited(Grid):
         return unescape(cell)
 
 
-def _split_loosely(row: str, delimiter: str, skip_spaces: bool) -> Iterator[list[str]]:
-    """Its cells, for each way of reading it that closes every quoted one: as if "" is a quote, and as if it is two."""
+def _split_loosely(row: str, readings: Sequence[str], delimiter: str, skip_spaces: bool) -> Iterator[list[str]]:
+    """Its cells, under each reading of a cell that begins with a quote, if that reaches the end."""
     mark = re.escape(delimiter)
-    end = rf" *(?:({mark})|[\r\n]*\Z)"
-    for inside in (rf'(?:""|[^"]|"(?! *(?:{mark}|[\r\n]*\Z)))*+', r"(?s:.*?)"):
-        cell = re.compile(rf'{" *+" * skip_spaces}(?:"({inside})"|(?!")([^{mark}\r\n]*+)){end}')
+    for reading in readings:
+        quoted = reading.format(mark=mark, end=rf" *(?:{mark}|[\r\n]*\Z)")
+        cell = re.compile(rf'{" *+" * skip_spaces}(?:{quoted}|(?!")([^{mark}\r\n]*+)) *(?:({mark})|[\r\n]*\Z)')
         cells, at = [], 0
         while found := cell.match(row, at):
             cells.append(found[2] if found[1] is None else found[1].replace('""', '"'))

@@ -77,9 +77,9 @@ def find_header(rows: Sequence[Row], expected: Sequence[str]) -> tuple[tuple[int
         at = named.index(max(named))
     else:
         usual = sorted(filled)[len(filled) // 2]
-        # pandas and R give their first column no name.
-        widths = (count + (count > 1 and not _filled(cells[0])) for count, (_, cells) in zip(filled, rows, strict=True))
-        at = next(at for at, width in enumerate(widths) if width >= usual)
+        at = next(at for at, count in enumerate(filled) if count >= usual)
+        if at and _lacks_only_its_first_name(rows[at - 1][1], rows[at][1]):
+            at -= 1
         at += _has_lower_tier([cells for _, cells in rows[at:]])
     width = len(rows[at][1])
     agreeing = Counter(len(cells) for _, cells in rows[at:])[width]
@@ -103,20 +103,29 @@ def _tiers(above: Sequence[Any], names: list[str]) -> list[tuple[str, str]]:
     return tiers if len(set(headings)) > 1 and len(set(named)) == len(named) else []
 
 
+def _lacks_only_its_first_name(above: Sequence[Any], row: Sequence[Any]) -> bool:
+    """Whether `above` is the header, as pandas and R write it, and `row` a report."""
+    first, *names = _names(above)
+    whole = not first and 1 < len(names) >= len(_names(row)) - 1
+    return whole and all(map(may_be_name, names)) and not all(map(may_be_name, _names(row)))
+
+
 def _has_lower_tier(rows: Sequence[Sequence[Any]]) -> bool:
     """Whether the first row is of headings, which repeat or leave gaps, and the second is of names and no report."""
     if len(rows) < 3:
         return False
     above, names, body = _names(rows[0]), _names(rows[1]), [row for row in rows[2:] if row not in rows[:2]]
-    if len(set(above) - {""}) >= len(names) or not _tiers(above, names) or not all(map(_may_be_name, names)):
+    if len(set(above) - {""}) >= len(names) or not _tiers(above, names) or not all(map(may_be_name, names)):
         return False
     columns = [[str(row[at]) for row in body if at < len(row) and _filled(row[at])] for at in range(len(names))]
     if any(name in column for name, column in zip(names, columns, strict=True)):
         return False
-    return len(set(names)) < len(names) or any(column and all(map(decimal_marks, column)) for column in columns)
+    grouped = len(set(above[1:]) - {""}) < len(names) - 1
+    numbers = any(column and all(map(decimal_marks, column)) for column in columns)
+    return len(set(names)) < len(names) or (grouped and numbers)
 
 
-def _may_be_name(cell: str) -> bool:
+def may_be_name(cell: str) -> bool:
     return bool(NAME.fullmatch(cell)) and truth_of(cell) is None
 
 

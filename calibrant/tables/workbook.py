@@ -7,7 +7,7 @@ from typing import Any
 
 import python_calamine
 
-from calibrant.tables.grid import HEADER_WITHIN, Grid, find_header
+from calibrant.tables.grid import HEADER_WITHIN, Grid, find_header, may_be_name
 from calibrant.tables.workbook_size import check_size
 from calibrant_models.errors import UserError
 from calibrant_models.identity import name_key
@@ -53,7 +53,9 @@ class Workbook(Grid):
         bottom = min(max((tier[1] for tier in tiers), default=first), len(rows))
         headings = {left for _, _, left, right in tiers if right > left}
         named = [at for at, cell in enumerate(rows[first]) if cell != "" and at not in headings]
-        if any(rows[number][at] != "" for number in range(first + 1, bottom + 1) for at in named):
+        below = [[str(cell) for cell in rows[number] if cell != ""] for number in range(first + 1, bottom + 1)]
+        names_below = headings and all(may_be_name(cell) for row in below for cell in row)
+        if not names_below and any(rows[number][at] != "" for number in range(first + 1, bottom + 1) for at in named):
             bottom = first  # those are reports, beside a tall note
         columns = zip(*(rows[number] for number in range(top, bottom + 1)), strict=True)
         names = [next((cell for cell in reversed(column) if cell != ""), "") for column in columns]

@@ -44,7 +44,7 @@ def dataset(encoder, *tables, schema=PLAIN):
     return read_dataset(schema, [FrameSource(frame=each) for each in tables], reader, 0, False)
 
 
-@pytest.mark.parametrize("column", ["review_weight", "review_reason", "review_draw"])
+@pytest.mark.parametrize("column", ["review_weight", "Review Reason", "review_draw"])
 def test_a_blank_on_a_sheet_is_unknown_in_a_table_and_in_a_record(column):
     rows = [
         {"id": at, "text": "It rolled.", "rollover": cell, column: mark}
@@ -158,6 +158,13 @@ def test_a_later_table_corrects_a_label_and_the_old_one_trains_nothing(encoder, 
     notes = " ".join(found.notes)
     assert "a later table corrects: 2, such as rollover of '12-000007'" in notes
     assert "disagree" not in notes and "12-000007 and 12-000007" not in notes
+
+
+def test_a_later_table_without_narratives_corrects_labels_and_loses_no_report(encoder):
+    later = [row | {"text": "", "rollover": not row["rollover"]} for row in REPORTS[:20].to_pylist()]
+    found = dataset(encoder, REPORTS, later)
+    assert (found.parts.of_row[:600] != Part.UNUSED).all()
+    assert found.data.labels[:20, 0].tolist() == [row["rollover"] for row in later]
 
 
 def test_an_older_version_in_a_later_table_corrects_nothing(encoder):

@@ -124,6 +124,9 @@ def test_an_emoji_a_broken_word_and_rich_text_change_no_score_or_evidence(quick)
     for name, row in (("hit_animal", 0), ("rollover", 1), ("hit_tree", 2)):
         p = [table[f"{name}_calibrated_prob"][row].as_py() for table in (found, expected)]
         assert p[0] == pytest.approx(p[1], abs=1e-3) and p[0] > 0.5
+    reader = calibrant.load(quick).network.reader
+    for broken, whole in (("guard-rail", "guardrail"), ("two-way", "two-way"), ("culvert-overturned",) * 2):
+        assert reader.normalise(broken.replace("-", "-\n")) == whole
     assert found["hit_tree_evidence"][2].as_py() == "It then hit a tree."
 
 

@@ -11,7 +11,8 @@ from calibrant_models.errors import UserError
 from calibrant_models.reports.cells import BadCell, decimal_marks, parse_number, usual_mark
 from calibrant_models.reports.source import TableSource
 
-CURRENCY = re.compile(r"[A-Z]{0,3}[$£€¥₹₩₽₺₪฿＄￥]|(?<![A-Za-z])(?!NAN|NAT)[A-Z]{3}(?![A-Za-z])|[元円]")
+CODES = "USD|EUR|GBP|JPY|CNY|RMB|CAD|AUD|NZD|CHF|SEK|NOK|DKK|PLN|CZK|INR|KRW|HKD|SGD|BRL|MXN|ZAR"
+CURRENCY = re.compile(rf"[A-Z]{{0,2}}[$£€¥₹₩₽₺₪฿＄￥]|{CODES}|[元円]")
 NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 
 
@@ -26,8 +27,11 @@ def bare_amount(text: str) -> str:
     return f"-{(negative[1] or negative[2]).strip()}" if negative else re.sub(r"^-\s+", "-", bare)
 
 
-def define_amounts(db: duckdb.DuckDBPyConnection, source: TableSource, column: str, *, semicolons: bool) -> str:
-    """SQL for the number that `amount` stands for in the view `stored`. Text is read once for each different cell."""
+def define_amounts(db: duckdb.DuckDBPyConnection, source: TableSource, column: str, *, was_number: bool) -> str:
+    """SQL for the number that `amount` stands for in the view `stored`. Text is read once for each different cell.
+
+    Unless Calibrant wrote the column as a number, nothing tells whether its 1.200 is over a thousand.
+    """
     [kind] = db.sql("SELECT amount FROM stored LIMIT 0").to_arrow_table().schema.types
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         return "nullif(amount::DOUBLE, 'NaN')"
@@ -36,7 +40,7 @@ def define_amounts(db: duckdb.DuckDBPyConnection, source: TableSource, column: s
     written = cells["written"].to_pylist()
     _check_one_currency(source, column, written)
     bare = list(map(bare_amount, written))
-    mark, numbers = source.decimal or usual_mark(bare, semicolons=semicolons), []
+    mark, numbers = source.decimal or usual_mark(bare, doubtful=not was_number), []
     try:
         for cell in bare:
             numbers.append(parse_number(cell, mark if source.decimal or mark in decimal_marks(cell) else None))

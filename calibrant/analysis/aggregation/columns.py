@@ -20,9 +20,14 @@ FIXED: dict[str, KeptType] = {"scored_at": "time", "time": "time", "w": "weight"
 PROBABILITY = re.compile(rf"(.+?){CALIBRATED.replace('_', '[_ ]')}(?:\.(.+))?", re.DOTALL | re.IGNORECASE)
 
 
+def kept_types(cards: Iterable[Card]) -> dict[str, KeptType]:
+    """By the key of each name."""
+    return {name_key(name): kind for card in cards for name, kind in card.kept.items()}
+
+
 def to_parquet(table: Table, columns: dict[str, str], cards: Iterable[Card], scratch: Path) -> Path:
     """`columns` gives the table's column for each of the view's."""
-    kept = {name_key(name): kind for card in cards for name, kind in card.kept.items()}
+    kept = kept_types(cards)
     types = {name: FIXED.get(name, "number" if name[0] == "p" else "text") for name in columns}
     if "amount" in columns and not table.untyped and _type_of(table, columns["amount"]) in ("integer", "number"):
         types["amount"] = "number"  # text is read later, as that of a Parquet file is
@@ -61,7 +66,7 @@ class Quantity:
 
 
 def find_quantities(columns: Sequence[str], cards: Iterable[Card]) -> list[Quantity]:
-    """Spelled as the bundle spells them, where it is known, whatever has become of the header."""
+    """Spelled and ordered as the bundle has them, where it is known, whatever has become of the header."""
     spellings = {
         (name_key(name), name_key(outcome or "")): (name, outcome)
         for card in cards
@@ -73,5 +78,7 @@ def find_quantities(columns: Sequence[str], cards: Iterable[Card]) -> list[Quant
         for column in columns
         if (match := PROBABILITY.fullmatch(column))
     ]
+    places = {spelling: at for at, spelling in enumerate(spellings.values())}
+    found.sort(key=lambda quantity: places.get((quantity.variable, quantity.outcome), len(places)))
     with_classes = {quantity.variable for quantity in found if quantity.outcome}  # JSON has their object too
     return [quantity for quantity in found if quantity.outcome or quantity.variable not in with_classes]

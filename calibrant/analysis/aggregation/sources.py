@@ -14,7 +14,7 @@ from pathlib import Path
 import duckdb
 
 from calibrant.analysis.aggregation.amounts import define_amounts
-from calibrant.analysis.aggregation.columns import Quantity, find_quantities, to_parquet
+from calibrant.analysis.aggregation.columns import Quantity, find_quantities, kept_types, to_parquet
 from calibrant.tables.parquet import parquet_files, parquet_schema
 from calibrant.tables.source import FileSource
 from calibrant_models.card import (
@@ -111,7 +111,10 @@ def open_scored(
     _read_files(db, origins, columns, quantities).create_view("stored")
     derived = [f"{PERIODS[name_key(key)]} AS k{at}" for at, key in enumerate(by) if key in periods]
     derived += [f"{value}::DOUBLE AS {name}" for name, value in (("w", 1), ("version", "NULL")) if name not in own]
-    number = define_amounts(db, source, amount, semicolons=table.semicolons) if amount else "NULL::DOUBLE"
+    number = "NULL::DOUBLE"
+    if amount:
+        was_number = kept_types(known.values()).get(name_key(amount)) == "number" and not table.semicolons
+        number = define_amounts(db, source, amount, was_number=was_number)
     selected = ", ".join(["*", f"{number} AS a", "status = 'ok' AS ok", *derived])
     db.execute(f"CREATE VIEW scored AS SELECT {selected} FROM stored")
     if periods and db.sql("SELECT count(*) > 0 AND count(time) = 0 FROM stored").fetchall()[0][0]:

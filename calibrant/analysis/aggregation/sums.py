@@ -1,7 +1,7 @@
 """Each group's sums over the latest scoring of each report, in SQL."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 
@@ -17,6 +17,13 @@ COUNT, AMOUNT = "1", "a"  # sizes: SQL for what each report stands for, beside i
 Key = tuple[Any, ...]
 
 
+class Size(NamedTuple):
+    """A weighted total, with its reports' signs and without."""
+
+    net: float
+    gross: float
+
+
 @dataclass(frozen=True)
 class Part:
     """One group's reports from one bundle."""
@@ -25,8 +32,8 @@ class Part:
     reports: int
     unscored: int
     blanks: int  # reports without an amount
-    net: float  # the weighted size of the scored and unscored reports together
-    gross: float  # the same without its signs
+    scored_size: Size
+    unscored_size: Size
     sums: list[Sums | None]  # for each quantity, unless the bundle lacks it or scored nothing here
 
 
@@ -46,7 +53,7 @@ class Group:
 
     @property
     def gross(self) -> float:
-        return sum(part.gross for part in self.parts)
+        return sum(part.scored_size.gross + part.unscored_size.gross for part in self.parts)
 
     def sums(self, at: int) -> list[tuple[str, Sums]]:
         """Under each bundle."""
@@ -61,15 +68,10 @@ class Group:
     def scored_size(self, at: int) -> float:
         return sum(sums.w for _, sums in self.sums(at))
 
-    def unscored_size(self, at: int) -> tuple[float, float]:
-        """Net and gross."""
-        net = gross = 0.0
-        for part in self.parts:
-            if (sums := part.sums[at]) is None:
-                net, gross = net + part.net, gross + part.gross
-            elif part.unscored:
-                net, gross = net + part.net - sums.w, gross + part.gross - sums.w + 2 * sums.negative_w
-        return net, gross
+    def unscored_size(self, at: int) -> Size:
+        sizes = [part.unscored_size for part in self.parts]
+        sizes += [part.scored_size for part in self.parts if not part.sums[at]]
+        return Size(sum(each.net for each in sizes), sum(each.gross for each in sizes))
 
 
 def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> list[str]:
@@ -132,22 +134,22 @@ def sum_groups(db: duckdb.DuckDBPyConnection, keys: list[str], quantities: int, 
     grouping = ", ".join([*keys, "bundle"])
     query = (
         f"SELECT {grouping}, count(*) FILTER (ok), count(*) FILTER (NOT ok), count(*) FILTER (blank), "
-        f"sum(whole), sum(abs(whole)), sum(w), sum(least(w, 0)), {', '.join(sums)} "
+        f"sum(w), sum(abs(w)), sum(least(w, 0)), sum(missed), sum(abs(missed)), {', '.join(sums)} "
         # A FILTER on each sum costs far more. Only an unscored report can lack its weight.
         f"FROM (SELECT * REPLACE (CASE WHEN ok THEN w::DOUBLE * coalesce({size}, 0) END AS w), "
-        f"coalesce(w, 1)::DOUBLE * coalesce({size}, 0) AS whole, {size} ISNULL AS blank FROM latest) "
+        f"CASE WHEN NOT ok THEN coalesce(w, 1)::DOUBLE * {size} END AS missed, {size} ISNULL AS blank FROM latest) "
         f"GROUP BY {grouping} ORDER BY {', '.join([*keys, 'min(scored_at)'])}"
     )
     if keys and len(db.sql(f"SELECT DISTINCT {', '.join(keys)} FROM latest LIMIT {MOST_GROUPS + 1}")) > MOST_GROUPS:
         raise UserError(f"--by makes more than {MOST_GROUPS:,} groups. Group by fewer or coarser columns.")
     groups: dict[Key, Group] = {}
     for row in fetch_rows(db, query):
-        bundle, reports, unscored, blanks, net, gross, w, negative, *rest = row[len(keys) :]
+        bundle, reports, unscored, blanks, w, gross, negative, missed, missed_gross, *rest = row[len(keys) :]
         each = [rest[at : at + len(terms)] for at in range(0, len(rest), len(terms))]
         found = [None if own[0] is None else Sums(w, negative, *own) for own in each]
-        groups.setdefault(row[: len(keys)], Group([])).parts.append(
-            Part(bundle, reports, unscored, blanks, net, gross, found)
-        )
+        sizes = Size(w or 0.0, gross or 0.0), Size(missed or 0.0, missed_gross or 0.0)
+        part = Part(bundle, reports, unscored, blanks, *sizes, found)
+        groups.setdefault(row[: len(keys)], Group([])).parts.append(part)
     return groups
 
 

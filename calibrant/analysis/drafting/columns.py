@@ -26,7 +26,8 @@ VERSION_NAME = re.compile(
 )
 INCIDENT_NAME = re.compile(r"incident|event|crash|accident|collision|loss|occur|injur|发生|発生|事故")
 PAPERWORK_NAME = re.compile(
-    r"receiv|report|submi|enter|entry|creat|updat|modif|filed|filing|notif|clos|load|export|birth|hire|受理|报告|報告|受付"
+    r"receiv|report|submi|enter|entry|creat|updat|modif|filed|filing|notif|clos|load|export|birth|hire|"
+    r"policy|effective|expir|受理|报告|報告|受付"
 )
 COUNTER_NAME = re.compile(r"unnamed:?\d*|index(level\d)?|row(number|no\.?)?|#")
 SPLIT_NAME = re.compile(r"(data(set)?)?split|fold")
@@ -128,7 +129,10 @@ def _may_be_key(name: str, column: Sequence[str]) -> bool:
     if COUNTER_NAME.fullmatch(name_key(name)) or _holds_times(name, column, None):
         return False
     rising = all(map(str.isdecimal, column)) and sorted(column, key=int) == list(column)
-    alike = len(set(map(len, column))) == 1 and not any(re.search(r"\s|^\d+[.,]\d+$", cell) for cell in column)
+    lengths = set(map(len, column))
+    alike = max(lengths) - min(lengths) <= all(map(str.isdecimal, column)) and not any(
+        re.search(r"\s|^\d+[.,]\d+$", cell) for cell in column
+    )
     coded = all(re.fullmatch(r"[A-Za-z]+[-_/]?\d+", cell) for cell in column)
     return bool(ID_NAME.search(name_key(name))) or rising or alike or coded
 

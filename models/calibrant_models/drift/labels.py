@@ -10,6 +10,7 @@ from calibrant_models.reports.feedback import FeedbackParser, parse_chance, pars
 from calibrant_models.schema import Schema
 
 SHARED_FIELDS = ("id", "weight", *SHEET_COLUMNS)
+SHEET_FIELDS = {name_key(name): name for name in SHEET_COLUMNS}
 
 
 class Label(NamedTuple):
@@ -42,7 +43,8 @@ class LabelReader:
         """Raises BadCell, naming the field, for a record that is neither labels nor feedback."""
         id_ = parse_field(record, "id", parse_id)
         weight = parse_field(record, "weight", lambda cell: parse_weight(cell, "point"))
-        if parse_field(record, REVIEW_WEIGHT, lambda cell: parse_weight(cell, "point")) == 0:  # chosen, not random
+        sheet = {SHEET_FIELDS[key]: cell for field, cell in record.items() if (key := name_key(field)) in SHEET_FIELDS}
+        if parse_field(sheet, REVIEW_WEIGHT, lambda cell: parse_weight(cell, "point")) == 0:  # chosen, not random
             weight = 0.0
         if _is_feedback(record):
             name = parse_field(record, "variable", self._parser.variable)
@@ -53,7 +55,7 @@ class LabelReader:
         named = {field: found for field in record if (found := self._fields.get(name_key(field)))}
         if not named:
             raise BadCell("no field is a variable of the bundle")
-        on_sheet = is_from_sheet(map(record.get, SHEET_COLUMNS))
+        on_sheet = is_from_sheet(sheet.values())
         codes = {
             name: parse_field(record, field, self._labels[name].on_sheet if on_sheet else self._labels[name])
             for field, name in named.items()

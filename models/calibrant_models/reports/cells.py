@@ -119,14 +119,13 @@ def decimal_marks(cell: Any) -> set[DecimalMark]:
     return {mark for mark in marks if GROUPED[mark].fullmatch(digits)}
 
 
-def usual_mark(cells: Iterable[Any], *, semicolons: bool) -> DecimalMark | None:
-    """The one mark under which a column reads, if there is just one."""
+def usual_mark(cells: Iterable[Any], *, doubtful: bool) -> DecimalMark | None:
+    """The one mark under which a column reads. Failing any sign, 1.234 is a fraction, unless it is `doubtful`."""
     left, commas = decimal_marks(""), False
     for cell in cells:
         left &= decimal_marks(cell) or left
         commas = commas or "," in str(cell)
-    # 1.234 is a fraction, except in the semicolon files of countries that write 1,234 for it.
-    return left.pop() if len(left) == 1 else None if commas or semicolons or not left else "point"
+    return left.pop() if len(left) == 1 else None if commas or doubtful or not left else "point"
 
 
 def parse_number(cell: Any, mark: DecimalMark | None = None) -> float | None:

@@ -64,6 +64,8 @@ class ArrowRows(Rows):
     def _batches(self, columns: list[str]) -> Iterable[pa.RecordBatch]: ...
 
     def _plain(self, table: pa.Table, name: str) -> pa.ChunkedArray:
+        if name not in table.column_names:  # a field that only other files' structs have
+            return pa.chunked_array([pa.nulls(len(table))])
         column = table[name]
         if pa.types.is_timestamp(column.type):
             return column.cast(pa.timestamp("us", column.type.tz), safe=False)

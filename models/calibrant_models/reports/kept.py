@@ -65,7 +65,7 @@ PARSERS: dict[KeptType, Callable[[Any, Any], Any]] = {
 
 INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")
 CODE = re.compile(r"[-+]?0\d.*|\+.*|\d{16,}|.*[eE].*")  # 007 and 12E3 are not quantities
-FRACTION = re.compile(r"(-?\d+)(?:\.|,(?!\d{3}$))(\d+)")  # but not 1,200
+FRACTION = re.compile(r"(\d+)(?:\.|,(?!\d{3}$))(\d{1,3})")  # as a code may be, unlike 1,200 or a latitude
 
 
 def zeros_matter(column: Iterable[Any]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
-from calibrant_models.encoders.text.cleaning import clean
+from calibrant_models.encoders.text.cleaning import clean, is_null_word
 from calibrant_models.errors import UserError
 from calibrant_models.identity import current_rows, recency, text_key
 from calibrant_models.lineage import TableRecord, Use
@@ -73,7 +73,9 @@ class Labelled:
     def each_id_once(self, placeholders: Bools | None = None) -> "Labelled":
         """A report's latest version takes its latest label of each variable. Its other rows get none, and weigh 0."""
         ids, versions, none = self.reports.unique_ids, self.reports.versions, np.zeros(len(self.labels), bool)
-        current = current_rows(ids, versions, none if placeholders is None else placeholders)
+        # A later table that leaves the narrative out gives only labels.
+        only_labels = (self.tables > 0) & [is_null_word(text or "") for text in self.reports.texts]
+        current = current_rows(ids, versions, only_labels if placeholders is None else only_labels | placeholders)
         if not len(repeated := np.flatnonzero(np.bincount(current)[current] > 1)):
             return self
         labels, weights, givers = self.labels.copy(), self.weights.copy(), np.full(self.labels.shape, -1)

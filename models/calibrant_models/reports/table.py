@@ -140,7 +140,7 @@ class Table:
         """The one notation under which every cell of the column reads, if there is just one."""
         cells = (cell for chunk in self.chunks([column]) for cell in chunk.cells[column])
         if not timed:
-            return usual_mark(cells, semicolons=self.semicolons)
+            return usual_mark(cells, doubtful=self.semicolons)  # as where 1.234 is written 1,234
         left = date_orders("")
         for cell in cells:
             left &= date_orders(cell) or left

@@ -25,7 +25,11 @@ LEAST_MASS = 0.5  # of the first token, on the allowed answers; with less, the m
 MOST_FAILURES = 20  # in a row
 REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
 MARKUP = ' \n\t"*.`(['
-DECLINES = re.compile(r"\bI(?: am|['’]m)? ?(?:can ?not|can['’]t|won['’]t|unable|not able|sorry)\b", re.I)
+DECLINES = re.compile(
+    r"\bI(?: am|['’]m)? ?(?:sorry|(?:can ?not|can['’]t|won['’]t|(?:un|not )able to) (?:help|assist|answer|comply|do))",
+    re.I,
+)
+ARTICLE = re.compile(r"[Aa] (?!is\b|fits|seems|best|would|because|or\b|and\b)[a-z]")
 THINKS = re.compile(r"\s*(?:<think|\[think|<\|channel)", re.I)
 THOUGHT = re.compile(r"\A.*(?:</think(?:ing)?>|\[/think\])", re.I | re.S)
 FENCED = re.compile(r"```(?:json)?(.*?)```", re.I | re.S)
@@ -208,12 +212,8 @@ def _first_token_chances(choice: Any, labels: Sequence[str]) -> list[float] | No
     """From the alternatives to the first token that is not just markup, if they are mostly answers."""
     tokens, said = (choice.logprobs and choice.logprobs.content) or [], (choice.message.content or "").lstrip(MARKUP)
     masses = dict.fromkeys(map(str.lower, labels), 0.0)
-    if (
-        not tokens
-        or ("a" in masses and re.match(r"[Aa] [a-z]", said))
-        or (said[:2].lower() in masses and DECLINES.search(said))
-    ):
-        return None  # as "A vehicle…" and "No, I cannot…" only begin like answers
+    if not tokens or ("a" in masses and ARTICLE.match(said)) or (said[:2].lower() in masses and DECLINES.search(said)):
+        return None  # as "A vehicle…" and "No, I cannot help" only begin like answers
     for each in next((token for token in tokens if token.token.strip(MARKUP)), tokens[0]).top_logprobs or ():
         if (token := each.token.strip(MARKUP).lower()) in masses:
             masses[token] += math.exp(min(each.logprob, 0))

@@ -262,6 +262,17 @@ def test_a_model_that_declines_is_not_forced_to_pick(ask):
         assert [row["rollover_prob"] for row in ask(*at(teacher)).rows] == [pytest.approx(0.8), None]
 
 
+def test_an_answer_that_goes_on_to_explain_itself_keeps_its_probabilities(ask):
+    def reply(request):
+        if "Which of these" in prompt(request):
+            return completion("A is the best match", {"A": 0.7, "B": 0.3})
+        return completion("No. I cannot find any mention", {"No": 0.97, "Yes": 0.03})
+
+    with StandIn(reply) as teacher:
+        [row] = ask(*at(teacher), texts=TEXTS[:1], variables=ROLLOVER + PLACE).rows
+    assert (row["rollover_prob"], row["place_prob"]["lot"]) == pytest.approx((0.03, 0.3))
+
+
 def test_a_remembered_answer_that_may_have_been_a_refusal_is_asked_again(ask, tmp_path):
     def reply(request):
         return completion(ninth := letter(request, "c9"), {ninth: 0.98})

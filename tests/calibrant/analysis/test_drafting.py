@@ -96,7 +96,7 @@ def test_codes_that_are_equal_as_numbers_are_drafted_apart(tmp_path):
 
 @pytest.mark.parametrize("repeats", [2, 50])
 def test_a_unique_key_is_the_id_beside_an_id_that_different_reports_share(drafted, repeats):
-    shared, key = [*range(100 - repeats), *range(repeats)], [f"{9000 + 7 * n % 100}" for n in range(100)]
+    shared, key = [*range(100 - repeats), *range(repeats)], [f"{9950 + 7 * n % 100}" for n in range(100)]
     schema, notes = drafted(ID=shared, UPA=key, text=TEXTS)
     assert schema["columns"]["id"] == "UPA" and f"'ID' repeats in {repeats} rows" in notes
 
@@ -110,11 +110,13 @@ def test_an_id_that_repeats_with_its_report_or_beside_a_row_number_stays(drafted
 
 @pytest.mark.parametrize("incident", ["Incident Date", "date", "Date of loss"])
 def test_the_incidents_date_is_the_time_and_the_draft_names_the_others(incident, tmp_path):
-    dates = {name: ["2021-03-01"] * 100 for name in ("Date Received", "Incident report date", incident)}
+    dates = {
+        name: ["2021-03-01"] * 100 for name in ("Date Received", "Policy Start Date", "Incident report date", incident)
+    }
     table = pa.table({**dates, "text": TEXTS, "rollover": [0, 1] * 50})
     schema, _ = draft_schema(FileSource(save(table, tmp_path / "a.csv")))
     assert tomllib.loads(schema)["columns"]["time"] == incident
-    assert "Passed over: 'Date Received', 'Incident report date'" in schema
+    assert "Passed over: 'Date Received', 'Policy Start Date', 'Incident report date'" in schema
 
 
 @pytest.mark.parametrize(

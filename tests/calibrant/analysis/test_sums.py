@@ -72,6 +72,8 @@ def test_equal_amounts_give_the_counts_times_that_amount(tmp_path):
     [
         (["1", "pending", "3", "4", "5", "6"], "the report 'b', column 'Cost': 'pending' is not a number"),
         (["$1", "€2", "3", "4", "5", "6"], "amounts in [$], €"),
+        (["1.200 €", "950 €", "3", "4", "5", "6"], "--decimal"),
+        (["1.2 MIL", "2", "3", "4", "5", "6"], "is not a number"),
         (["1,200", "2", "3", "4", "5", "6"], "--decimal"),
         ([1, float("inf"), 3, 4, 5, 6], "the report 'b' has an infinite amount"),
     ],

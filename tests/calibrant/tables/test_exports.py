@@ -50,6 +50,7 @@ def written(path, content):
         (["1.10", "1.25", "3"], "number"),
         (["1.1", "1.25", "26", "26.0"], "number"),
         (["1,200", "1.5"], "number"),
+        (["40.7120", "-73.98"], "number"),
     ],
 )
 def test_codes_that_differ_in_a_last_zero_are_kept_as_text(cells, kind, tmp_path):
@@ -90,6 +91,12 @@ def test_an_index_that_pandas_stored_as_a_range_gives_the_ids(index, tmp_path):
         read(FrameSource(frame=pq.read_table(path)[30:100]))
 
 
+def test_files_whose_structs_differ_are_one_table(tmp_path):
+    for name, report in {"a": {"text": "It rolled."}, "b": None, "c": {"text": "A deer.", "n": 1}}.items():
+        pq.write_table(pa.table({"id": [name], "r": [report]}), tmp_path / f"{name}.parquet")
+    assert read(tmp_path, text_columns=("r.text",)) == [("a", "It rolled."), ("b", ""), ("c", "A deer.")]
+
+
 TIERS = [
     [" ", "Time", "Events", "Report 1", "Report 1", "Report 2", "Report 2", "Report 1", ""],
     ["ACN", "Date", "Injury", "Narrative", "Callback", "Narrative", "Callback", "Synopsis", ""],
@@ -128,9 +135,31 @@ def test_columns_under_two_rows_of_names_go_by_both(headings, suffix, tmp_path):
         read(path, text_columns=("Narrative",))
 
 
+def test_a_name_may_be_merged_down_beside_headings_that_are_merged_across(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([*TIERS, *TIERED]):
+            sheet.write_row(number, 0, row)
+        for span, name in {"A1:A2": "ACN", "D1:E1": "Report 1", "F1:G1": "Report 2"}.items():
+            sheet.merge_range(span, name)
+    assert read(path, Columns(id="ACN", text="Report 1 Narrative")) == [(row[0], row[3]) for row in TIERED]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["", "Exported", "2024-01-01"], ["id", "story", "cost"], ["A1", "It rolled", "5"]],
+        [["", "Claims", "export"], ["id", "story", "cost"], ["A1", "It rolled", "5"]],
+        [["", "story", "cost"], ["A1", "Slipped on ice", "pending"], ["A2", "", "5"], ["A3", "", "6"], ["A4", "", "7"]],
+    ],
+)
+def test_a_title_is_no_header_and_a_word_among_numbers_makes_none(rows, tmp_path):
+    assert Table(FileSource(tiered(tmp_path / "a.csv", rows))).names[1:] == ["story", "cost"]
+
+
 @pytest.mark.parametrize("header", [["", "story", "note", "note"], ["key", "story", "note", "note"]])
 @pytest.mark.parametrize(
-    "first", [["a", "It rolled", "yes", "yes"], ["7", "It rolled", "x", "x"], ["a", "V1", "x", "y"]]
+    "first", [["a", "It rolled", "yes", "yes"], ["7", "It rolled", "x", "x"], ["a", "It rolled.", "x", "y"]]
 )
 def test_a_first_report_is_not_taken_for_a_second_row_of_names(header, first, tmp_path):
     rest = [[first[0] + str(n), "A deer", "no", "no"] for n in range(3)]
@@ -143,6 +172,8 @@ def test_a_first_report_is_not_taken_for_a_second_row_of_names(header, first, tm
         "The CSR asked \"What now?' She left.",
         'It "burbled" a little, and rolled.',
         'They said "no."',
+        'The pipe was 6"',
+        'He said "stop" and\nthen, slowly, at last, he left.',
         '"Stop" he said, and left.',
         'The rut was 6" deep.\nIt "rolled" twice.\nThe end.',
     ],
@@ -154,11 +185,24 @@ def test_a_quote_that_is_not_doubled_inside_a_quoted_cell_is_text(text, tmp_path
 
 @pytest.mark.parametrize(
     "rows",
-    ['1,"He said "stop", and left.",5\n', '1,"It never closes,5\n2,"A deer.",6\n', '1,"It "opens,5\n2,A rut of 6",6\n'],
+    [
+        '1,"He said "stop", and left.",5\n',
+        '1,"It never closes,5\n2,"A deer.",6\n',
+        '1,"It "is" open,5\n2,A rut of 6",6,7\n',
+    ],
 )
 def test_a_quote_that_would_shift_cells_or_swallow_a_row_is_refused(rows, tmp_path):
     with pytest.raises(UserError, match="row 2"):
         read(written(tmp_path / "a.csv", f"id,text,n\n{rows}"))
+
+
+def test_a_cell_may_just_begin_with_a_quotation_and_the_last_may_end_in_inches(tmp_path):
+    content = 'id,text,n\n1,"Stop" he said,"a"\n2,"A rut of 6"",b\n3,A deer.,c\n'
+    assert [text for _, text in read(written(tmp_path / "a.csv", content))] == [
+        '"Stop" he said',
+        'A rut of 6"',
+        "A deer.",
+    ]
 
 
 def test_any_undoubled_quotes_are_read_right_or_refused(tmp_path):

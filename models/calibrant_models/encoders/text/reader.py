@@ -136,16 +136,15 @@ class TextReader:
         return self._unknown_characters[character]
 
     def _is_one_word(self, first: str, second: str) -> bool:
-        """over-turned is, and head-on is not. Where both halves are words too, the training reports decide."""
+        """over-turned is, and head-on is not. The training reports decide, or else which reading has fewer tokens."""
         if first.islower() and not second.islower():
             return False
-        whole, *halves = map(self._pieces, (first + second, first, second))
-        if len(whole) == 1 or any(len(half) != 1 for half in halves):
-            return True
-        if self._vocabulary is None:
-            return False
-        joined, apart = (self._vocabulary.most_frequency(ids, self.language) for ids in (whole, halves[0] + halves[1]))
-        return 2 * joined > apart  # the halves also occur on their own
+        whole, halves = self._pieces(first + second), self._pieces(f"{first} {second}")
+        if len(whole) > 1 and (known := self._vocabulary):
+            joined, apart = (known.most_frequency(ids, self.language) for ids in (whole, halves))
+            if joined or apart:  # the halves also occur on their own, so the whole need not be as frequent
+                return joined * (2 if len(whole) <= len(halves) else 1) > apart
+        return len(whole) < len(halves) or len(whole) == len(halves) > 2
 
     def _status(self, text: str) -> Status:
         """Of a normalised text, as far as can be told without its tokens."""
