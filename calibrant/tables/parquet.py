@@ -24,11 +24,15 @@ class Parquet(ArrowRows):
             metadata = pq.read_metadata(path)
             schema = metadata.schema.to_arrow_schema()
             stored = [name for name in columns if name in schema.names]
-            # Cells that repeat one long text then share it.
-            texts = [name for name in stored if schema.field(name).type in (pa.string(), pa.large_string())]
-            settings = {"metadata": metadata, "read_dictionary": texts, "pre_buffer": False, "buffer_size": 1 << 20}
+            rows, repetitive = _sizes(metadata, stored)
+            settings = {
+                "metadata": metadata,
+                "read_dictionary": repetitive,
+                "pre_buffer": False,
+                "buffer_size": 1 << 20,
+            }
             with pq.ParquetFile(path, **settings) as file:
-                batches = file.iter_batches(_batch_rows(metadata, stored), columns=stored, use_threads=False)
+                batches = file.iter_batches(rows, columns=stored, use_threads=False)
                 for batch in with_range_index(batches, schema, metadata.num_rows, columns, path):
                     for name in (name for name in columns if name not in batch.schema.names):
                         batch = batch.append_column(
@@ -37,12 +41,21 @@ class Parquet(ArrowRows):
                     yield batch
 
 
-def _batch_rows(metadata: pq.FileMetaData, columns: list[str]) -> int:
-    """Fewer, where the cells are long."""
-    groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
-    wanted = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path in columns]
-    sizes = [sum(each.column(at).total_uncompressed_size for at in wanted) / (each.num_rows or 1) for each in groups]
-    return int(min(BATCH_ROWS, CHUNK_BYTES // max([1, *sizes]) + 1))
+def _sizes(metadata: pq.FileMetaData, columns: list[str]) -> tuple[int, list[str]]:
+    """How many rows to read at a time; and the columns whose cells should share their texts, as a few make them up."""
+    wanted = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path.split(".")[0] in columns]
+    widest, repetitive = 1.0, set()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        parts = list(map(group.column, wanted))
+        widest = max(widest, sum(part.total_uncompressed_size for part in parts) / (group.num_rows or 1))
+        repetitive |= {
+            part.path_in_schema
+            for part in parts
+            if part.physical_type == "BYTE_ARRAY"
+            and part.dictionary_page_offset
+            and 2 * (part.data_page_offset - part.dictionary_page_offset) > part.total_compressed_size
+        }
+    return int(min(BATCH_ROWS, CHUNK_BYTES // widest + 1)), sorted(repetitive.intersection(columns))
 
 
 def parquet_schema(path: Path) -> pa.Schema:

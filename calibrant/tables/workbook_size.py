@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from xml.parsers import expat
 
@@ -20,7 +21,7 @@ from calibrant_models.errors import UserError
 # A workbook is refused only past both. One that is full of real reports takes about ten times its size.
 MOST_BYTES, MOST_TIMES_ITS_SIZE = 250_000_000, 100
 CELL_BYTES, BLOCK_BYTES = 32, 1 << 22
-FILLED_CELL = re.compile(rb""" r=["']([A-Z]{1,3})(\d{1,9})["'][^>]*(?<!/)>\s*<(?:\w+:)?(?:v|f|is)\b""")
+REFERENCE = re.compile(rb""" r=["']([A-Z]{1,3})(\d{1,9})["']""")
 SHARED_TEXT = re.compile(rb""" t=["']s["'][^>]*>\s*<(?:\w+:)?v>(\d{1,9})<""")
 ROW_END, TEXT_END = re.compile(rb"</(?:\w+:)?row>"), re.compile(rb"</(?:\w+:)?si>|<(?:\w+:)?si ?/>")
 
@@ -64,9 +65,10 @@ def _xlsx_sheets(archive: zipfile.ZipFile) -> Iterator[_SheetSize]:
     for name in (name for name in archive.namelist() if re.search(r"worksheets/[^/]+\.xml$", name, re.I)):
         size = _SheetSize()
         for block in _blocks(archive, name, ROW_END):
-            for letters, number in [zip(*cells, strict=True)] if (cells := FILLED_CELL.findall(block)) else ():
-                size.rows = max(size.rows, *map(int, set(number)))
-                size.columns = max(size.columns, *map(_column_number, set(letters)))
+            for row in block.split(b"row>"):  # its last cell that has a value reaches furthest
+                value = max(row.rfind(b"v>"), row.rfind(b"is>"), 0)
+                if found := REFERENCE.match(row, row.rfind(b" r=", 0, value), value):
+                    size.rows, size.columns = max(size.rows, int(found[2])), max(size.columns, _column_number(found[1]))
             size.text_bytes += int(lengths.take(np.array(SHARED_TEXT.findall(block), np.int64), mode="clip").sum())
         yield size
 
@@ -83,6 +85,7 @@ def _blocks(archive: zipfile.ZipFile, name: str, ending: re.Pattern[bytes]) -> I
     yield b"".join(rest)
 
 
+@cache
 def _column_number(letters: bytes) -> int:
     return sum((letter - ord("@")) * 26**place for place, letter in enumerate(reversed(letters)))
 

@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from calibrant_models.identity import Spellings, name_key
@@ -19,6 +20,7 @@ from calibrant_models.schema import UNKNOWN_NAME, Variable
 
 T = TypeVar("T")
 MOST_ID_CHARACTERS = 1024
+MOST_SPELLINGS = 4096  # of a variable's labels, that are remembered
 MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat", "\\n"}
     | {"#null!", ".", "._", *(f".{letter}" for letter in string.ascii_lowercase)}  # of SPSS, SAS and Stata
@@ -190,8 +192,12 @@ class LabelParser:
         coded = set(map(name_key, self._codes))
         named = {outcome: meanings[outcome] for outcome in variable.outcomes if name_key(outcome) not in coded}
         self._declared, self._usual = Spellings(named | self._codes), YES_OR_NO if variable.binary else NO_LABEL
+        self._remembered = lru_cache(MOST_SPELLINGS, typed=True)(self._code)
 
     def __call__(self, cell: Any) -> int:
+        return self._remembered(cell) if cell is None or isinstance(cell, (str, int, float)) else self._code(cell)
+
+    def _code(self, cell: Any) -> int:
         text, name = parse_text(cell) or "", self._name
         was_number = bool(text) and isinstance(cell, int | float | Decimal) and not isinstance(cell, bool)
         found = self._declared.meanings(text, was_number=was_number) or self._usual.meanings(text)

@@ -188,7 +188,7 @@ def test_a_quote_that_is_not_doubled_inside_a_quoted_cell_is_text(text, tmp_path
     [
         '1,"He said "stop", and left.",5\n',
         '1,"It never closes,5\n2,"A deer.",6\n',
-        '1,"It "is" open,5\n2,A rut of 6",6,7\n',
+        '1,"It is open, and,5\n2,A "rut" of 6",6\n',
     ],
 )
 def test_a_quote_that_would_shift_cells_or_swallow_a_row_is_refused(rows, tmp_path):
