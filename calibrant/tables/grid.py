@@ -78,8 +78,7 @@ def find_header(rows: Sequence[Row], expected: Sequence[str]) -> tuple[tuple[int
     else:
         usual = sorted(filled)[len(filled) // 2]
         at = next(at for at, count in enumerate(filled) if count >= usual)
-        if at and _lacks_only_its_first_name(rows[at - 1][1], rows[at][1]):
-            at -= 1
+        at = next((above for above in range(at) if _lacks_only_its_first_name(rows[above][1], rows[above + 1][1])), at)
         at += _has_lower_tier([cells for _, cells in rows[at:]])
     width = len(rows[at][1])
     agreeing = Counter(len(cells) for _, cells in rows[at:])[width]

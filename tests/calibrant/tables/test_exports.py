@@ -149,6 +149,7 @@ def test_a_name_may_be_merged_down_beside_headings_that_are_merged_across(tmp_pa
     "rows",
     [
         [["", "Exported", "2024-01-01"], ["id", "story", "cost"], ["A1", "It rolled", "5"]],
+        [["", "story", "cost"], ["0", "It rolled", ""], ["1", "A deer", "5"], ["2", "Ice", "6"], ["3", "Fog", "7"]],
         [["", "Claims", "export"], ["id", "story", "cost"], ["A1", "It rolled", "5"]],
         [["", "story", "cost"], ["A1", "Slipped on ice", "pending"], ["A2", "", "5"], ["A3", "", "6"], ["A4", "", "7"]],
     ],
