@@ -12,5 +12,5 @@ if __name__ == "__main__":
         for size, found in zip(sizes, aggregate_coverage(truth, sizes, 400), strict=True)
     ]
     show(["truth", "reports in the group", "coverage", "with a tenth labelled"], rows)
-    rows = [[others, far_out_coverage(2000, others)] for others in (0, 3, 30)]
-    show(["groups beside the one that is far out", "its coverage with 30 labels"], rows)
+    rows = [[n, sd, far_out_coverage(1000, n, spread=sd)] for n in (0, 3, 30) for sd in (0.5, 1.5, 3)]
+    show(["groups beside the one that is far out", "SD of log odds", "its coverage with 30 labels"], rows)

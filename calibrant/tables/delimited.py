@@ -4,12 +4,12 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import count, islice
 from typing import Any
 
 from calibrant.tables.grid import HEADER_WITHIN, Grid, find_header
 from calibrant.tables.lines import MOST_CHARACTERS, format_suffix, text_lines, unescape
+from calibrant.tables.quotes import LooseQuotes
 from calibrant_models.errors import UserError
 from calibrant_models.identity import name_key
 from calibrant_models.reports.narrative import numbered_series
@@ -17,10 +17,6 @@ from calibrant_models.reports.source import Row, TableSource
 
 SELDOM_QUOTED = "\t|"  # programs that write these separators often write a narrative's quotes as they stand
 TOP_CHARACTERS = 2_000_000  # among which the header is looked for
-MOST_MENDED_LINES = 200  # of a row whose quotes are not doubled
-# A cell that begins with a quote: one in which "" is a quote; one in which it is two; and one that only begins so.
-QUOTED = (r'"((?:""|[^"]|"(?!{end}))*+)"', r'"((?s:.*?))"')
-QUOTED_START = (r'(?:"(?=[^"]*+"{end})|(?="[^"{mark}]*+"))((?<=")[^"]*+|[^{mark}\r\n]*+)"?',)
 IN_PROSE = re.compile(r" |\d{3} [a-z]")  # what follows a comma in a sentence, or in "1,200 dollars"
 
 
@@ -45,9 +41,8 @@ class Delimited(Grid):
         # In a narrative that was cut into NARR1, NARR2, …, a cell's first space is all that parts two words.
         wanted = set(map(name_key, expected or self.names))
         cut = any(wanted.issuperset(map(name_key, series[:2])) for series in numbered_series(self.names))
-        self._padded = padded = (
-            any(f'{self.delimiter} "' in line for line in top) or f"{self.delimiter} " in top[self._header_row - 1]
-        )
+        padded = any(f'{self.delimiter} "' in line for line in top) or f"{self.delimiter} " in top[self._header_row - 1]
+        self._loose = LooseQuotes(self.delimiter, padded or not cut, padded, {len(self.names), len(self._header)})
         self._dialect: dict[str, Any] = {"delimiter": self.delimiter, "skipinitialspace": padded or not cut}
         if self.delimiter in SELDOM_QUOTED and self._has_stray_quotes():
             try:
@@ -92,7 +87,7 @@ class Delimited(Grid):
             except csv.Error as error:
                 again.extendleft(reversed(lines))
                 lines.clear()
-                if not (mend and "limit" not in str(error) and (found := self._with_inner_quotes(remembered()))):
+                if not (mend and "limit" not in str(error) and (found := self._loose.next_row(remembered()))):
                     raise UserError(
                         f"{self._path}, row {number}: {error}. Close each quote, and double any quote inside quotes."
                     ) from None
@@ -109,25 +104,6 @@ class Delimited(Grid):
             lines.clear()
             yield number, cells
 
-    def _with_inner_quotes(self, lines: Iterator[str]) -> tuple[list[str], int] | None:
-        """The next row and how many lines it takes, if it is whole once a quote that ends no cell is taken as text.
-
-        No line that could be a row of its own is ever made part of a cell.
-        """
-        taken, widths = [next(lines)], (len(self.names), len(self._header))
-        split = partial(_split_loosely, delimiter=self.delimiter, skip_spaces=self._dialect["skipinitialspace"])
-        while True:
-            for cells in split("".join(taken), QUOTED):
-                if len(cells) in widths:
-                    return cells, len(taken)
-            if len(taken) == MOST_MENDED_LINES or not (line := next(lines, "")) or self._may_be_row(line):
-                return next(((cells, 1) for cells in split(taken[0], QUOTED_START) if len(cells) in widths), None)
-            taken.append(line)
-
-    def _may_be_row(self, line: str) -> bool:
-        in_prose = 0 if self._padded else line.count(f"{self.delimiter} ")
-        return line.count(self.delimiter) - in_prose + 1 >= len(self.names)
-
     def _look_like_rows(self, lines: Sequence[str], cells: Sequence[str]) -> bool:
         """A quote that opens one narrative and closes in a later one makes one cell of all the rows between."""
         rows = [line.rstrip("\r\n").split(self.delimiter) for line in lines if line.strip()]
@@ -143,21 +119,6 @@ class Delimited(Grid):
 
     def _cell(self, cell: Any) -> Any:
         return unescape(cell)
-
-
-def _split_loosely(row: str, readings: Sequence[str], delimiter: str, skip_spaces: bool) -> Iterator[list[str]]:
-    """Its cells, under each reading of a cell that begins with a quote, if that reaches the end."""
-    mark = re.escape(delimiter)
-    for reading in readings:
-        quoted = reading.format(mark=mark, end=rf" *(?:{mark}|[\r\n]*\Z)")
-        cell = re.compile(rf'{" *+" * skip_spaces}(?:{quoted}|(?!")([^{mark}\r\n]*+)) *(?:({mark})|[\r\n]*\Z)')
-        cells, at = [], 0
-        while found := cell.match(row, at):
-            cells.append(found[2] if found[1] is None else found[1].replace('""', '"'))
-            at = found.end()
-            if not found[3]:
-                yield cells
-                break
 
 
 def _within(lines: Iterable[str], characters: int) -> list[str]:

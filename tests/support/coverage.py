@@ -51,11 +51,14 @@ def pooled(groups, p, y, labelled, common=0.1**2, spread=0.3**2, w=None):
     return with_labels(every, [every], groups.max() + 1, [prior])[:, 0]
 
 
-def far_out_coverage(runs, others, labels=30, size=300):
-    """How often the interval holds the real count of a group that is forecast at 20% and occurs at 80%."""
+def far_out_coverage(runs, others, labels=30, size=300, spread=0.5):
+    """How often the interval holds the real count of a group that is forecast at 20% and occurs at 80%.
+
+    `spread` is that of the scores' log odds, which that group's outcomes ignore.
+    """
     rng, groups, covered = np.random.default_rng(2), np.repeat(np.arange(others + 1), size), []
     for _ in range(runs):
-        p = expit(rng.normal(logit(0.19), 0.5, len(groups)))
+        p = expit(rng.normal(logit(0.2) * np.sqrt(1 + spread**2 / 3), spread, len(groups)))
         y = rng.uniform(size=len(p)) < np.where(groups == 0, 0.8, p)
         _, low, high = pooled(groups, p, y, np.arange(len(p)) % size < labels)[0]
         covered.append(low <= y[:size].sum() <= high)

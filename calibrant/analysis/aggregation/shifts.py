@@ -16,6 +16,7 @@ from calibrant_kernels.arrays import Floats, Ints
 LEVELS = (np.arange(24) + 0.5) / 24  # of the quantiles that stand for a shift's distribution
 FURTHEST = 10.0  # of any shift: from 1 in 150 to 149 in 150
 FAR_OUT_SD = 4.0  # so wide that a far-out group's own labels place it
+FAR_OUT_NOISE = 4 / 3  # its overdispersion beyond what its labels show, as a shift seldom describes it well
 # The prior chance that a group is far out grows with the square of its labels, up to this chance at this many. A few
 # surprises may all be slips or luck, however sure the model was.
 FAR_OUT_CHANCE, LABELS_TO_OVERRULE = 0.15, 30
@@ -44,17 +45,19 @@ def shift_quantiles(groups: Ints, p: Floats, y: Floats, w: Floats, count: int, p
     present, at = np.unique(groups, return_inverse=True)
     w = w * (np.bincount(at, w) / np.bincount(at, w**2))[at]  # a group's now sum to its effective number of labels
     p = np.where(y, np.maximum(p, SLIPS), np.minimum(p, 1 - SLIPS))
-    quantiles = _posterior(at, logit(p), y, w, prior, 1.0)
-    q = expit(logit(p) + quantiles.mean(axis=1)[at])
-    overdispersion = max(1.0, float((w @ (y - q) ** 2 + NOISE_DOUBT) / (w @ (q * (1 - q)) + NOISE_DOUBT)))
-    if overdispersion > 1:
-        quantiles = _posterior(at, logit(p), y, w, prior, overdispersion)
+    q = expit(logit(p) + _posterior(at, logit(p), y, w, prior, 1.0, 1.0).mean(axis=1)[at])
+    seen, expected = (np.append(np.bincount(at, w * each), 0) for each in ((y - q) ** 2, q * (1 - q)))
+    overdispersion = max(1.0, float((seen.sum() + NOISE_DOUBT) / (expected.sum() + NOISE_DOUBT)))
+    far_out_noise = FAR_OUT_NOISE * np.maximum((seen + 1) / (expected + 1) / overdispersion, 1)[:, None]
+    quantiles = _posterior(at, logit(p), y, w, prior, overdispersion, far_out_noise)
     every = np.tile(quantiles[-1], (count, 1))
     every[present] = quantiles[:-1]
     return every, overdispersion
 
 
-def _posterior(groups: Ints, z: Floats, y: Floats, w: Floats, prior: Prior, overdispersion: float) -> Floats:
+def _posterior(
+    groups: Ints, z: Floats, y: Floats, w: Floats, prior: Prior, overdispersion: float, far_out_noise: Floats | float
+) -> Floats:
     """`LEVELS` for each group, and then for one that has no labels."""
     labels = np.append(np.bincount(groups, w), 0)
     step = float(np.clip(2 / np.sqrt(labels.max()), 0.01, 0.08))  # no shift is known more closely than that
@@ -73,8 +76,9 @@ def _posterior(groups: Ints, z: Floats, y: Floats, w: Floats, prior: Prior, over
         belief = softmax(np.log(evidence).sum(axis=0) + log_prior.ravel())
         [means] = _quantiles(means, belief.reshape(log_prior.shape).sum(axis=0, keepdims=True), MEAN_LEVELS)
     by_others = belief / evidence  # what the other groups' labels say of the mean and the spread
-    expected = (1 - far_out) * (by_others @ usual) + far_out * by_others.sum(axis=1, keepdims=True) * wide
-    return _quantiles(shifts, likelihood * expected, LEVELS)
+    if_usual, if_far_out = (1 - far_out) * (by_others @ usual) * likelihood, wide * likelihood ** (1 / far_out_noise)
+    if_far_out *= (1 - if_usual.sum(axis=1, keepdims=True)).clip(0) / if_far_out.sum(axis=1, keepdims=True)
+    return _quantiles(shifts, if_usual + if_far_out, LEVELS)
 
 
 def _log_likelihood(groups: Ints, z: Floats, y: Floats, w: Floats, shifts: Floats) -> Floats:

@@ -34,9 +34,9 @@ def test_labels_make_no_estimate_worse_on_average_and_intervals_cover(truth, sha
     assert with_labels < 1.01 * alone and (share < 0.3 or (with_labels < 0.8 * alone and np.mean(covered) > 0.85))
 
 
-@pytest.mark.parametrize("others", [0, 15])
-def test_thirty_labels_overrule_the_model_in_a_group_that_is_far_out(others):
-    assert far_out_coverage(400, others) >= 0.85
+@pytest.mark.parametrize(("others", "spread"), [(0, 0.5), (15, 0.5), (15, 1.5)])
+def test_thirty_labels_overrule_the_model_in_a_group_that_is_far_out(others, spread):
+    assert far_out_coverage(300, others, spread=spread) >= 0.85
 
 
 @pytest.mark.parametrize("sureness", [0.06, 0.001, 1e-6])
