@@ -13,8 +13,8 @@ from calibrant_models.calibration.intervals import ASSUMED_SPREAD
 from calibrant_models.card import Card
 from calibrant_models.identity import name_key
 
-# Groups change after the rows that measured them. With this, intervals by site covered 90% when each of three years of
-# crash reports (2018 to 2020) was forecast from other years.
+# Groups change after the rows that measured them. With this, intervals by site covered about 90% when each of three
+# years of crash reports (2018 to 2020) was forecast from other years.
 UNMEASURED_SPREAD = 0.25**2
 
 
