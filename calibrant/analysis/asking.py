@@ -26,6 +26,7 @@ from calibrant_models.encoders.text.familiarity import other_language_share
 from calibrant_models.encoders.text.reader import MOST_FOREIGN_SHARE, TextReader
 from calibrant_models.errors import UserError, require_extra
 from calibrant_models.files import lock_or_refuse
+from calibrant_models.identity import each_text_once
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.parser import version_of
 from calibrant_models.reports.reports import ReportTable
@@ -120,7 +121,7 @@ def ask(
             f"{source.path} has no report that is readable to {schema.text.encoder}. Check --text-column. For other "
             f'scripts, say encoder = "{MULTILINGUAL_ENCODER}" under [text] in the schema.'
         )
-    distinct = pool.shuffled[np.sort(np.unique(pool.fingerprints[pool.shuffled], return_index=True)[1])]
+    distinct = each_text_once(pool.shuffled, pool.fingerprints)
     candidates = distinct[: limit and CANDIDATES_A_REPORT * limit]
     reports = _read_rows(table, candidates)
     plain = {row: reader.normalise(text) for row, (_, text) in reports.items()}

@@ -29,6 +29,11 @@ def fingerprints(texts: Iterable[str]) -> Ints:
     return np.frombuffer(b"".join(hashlib.blake2b(text_key(t).encode(), digest_size=8).digest() for t in texts), "<i8")
 
 
+def each_text_once(rows: Ints, prints: Ints) -> Ints:
+    """The first of those rows that has each text, in their order. `prints` are the fingerprints of every row."""
+    return np.asarray(rows[np.sort(np.unique(prints[rows], return_index=True)[1])])
+
+
 def name_key(name: str) -> str:
     """The form in which names are compared: case, width and spacing do not count."""
     return re.sub(r"[\s_\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())

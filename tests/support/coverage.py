@@ -7,7 +7,7 @@ from scipy.special import expit, logit
 
 from calibrant import Calibrator
 from calibrant.analysis.aggregation.doubts import UNMEASURED_SPREAD
-from calibrant.analysis.aggregation.estimates import Rows, Sums, calibration_sd, from_scores, with_labels
+from calibrant.analysis.aggregation.estimates import ScoredRows, Sums, calibration_sd, from_scores, with_labels
 from calibrant.analysis.aggregation.shifts import Prior
 
 CALIBRATION_ROWS = 1100
@@ -46,7 +46,7 @@ def pooled(groups, p, y, labelled, common=0.1**2, spread=0.3**2, w=None):
     """Each group's total and interval, given the labels of those rows."""
     known, w, v = np.full(len(y), np.nan), np.ones(len(y)) if w is None else w, p * (1 - p)
     known[labelled] = y[labelled]
-    every = Rows(groups, w, p[:, None], known[:, None])
+    every = ScoredRows(groups, w, p[:, None], known[:, None])
     prior = Prior(common + UNMEASURED_SPREAD / 2, spread + UNMEASURED_SPREAD / 2, v @ (1 - 2 * p) / v.sum())
     return with_labels(every, [every], groups.max() + 1, [prior])[:, 0]
 

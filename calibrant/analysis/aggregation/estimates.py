@@ -35,7 +35,7 @@ class Sums:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ScoredRows:
     """Reports, with a column of `p` and `y` for each thing to count. NaN is a score or a label that one lacks."""
 
     groups: Ints
@@ -69,7 +69,11 @@ def from_scores(parts: Sequence[tuple[Sums, Floats | None]], spread: float = 0.0
 
 
 def with_labels(
-    sample: Rows, every: Iterable[Rows], count: int, priors: Sequence[Prior], classes: Iterable[Sequence[int]] = ()
+    sample: ScoredRows,
+    every: Iterable[ScoredRows],
+    count: int,
+    priors: Sequence[Prior],
+    classes: Iterable[Sequence[int]] = (),
 ) -> Floats:
     """An `Estimate` for each of `count` groups and each column, or NaN for a column that has no labels.
 

@@ -7,7 +7,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from calibrant.analysis.aggregation.estimates import Rows
+from calibrant.analysis.aggregation.estimates import ScoredRows
 from calibrant.analysis.aggregation.sources import Scored
 from calibrant.analysis.aggregation.sums import COUNT, Key
 from calibrant_models.errors import UserError
@@ -47,7 +47,7 @@ class JoinedLabels:
         db.register("groups", pa.table({"number": np.arange(len(groups)), **keys}))
         same = " AND ".join(["true", *(f"latest.{k} IS NOT DISTINCT FROM groups.{k}" for k in keys)])
         self._joined = f"latest JOIN groups ON {same} LEFT JOIN labelled USING (id) WHERE ok AND w > 0"
-        self._samples: dict[str, Rows] = {}
+        self._samples: dict[str, ScoredRows] = {}
         if not (matched := len((sample := self.sample(COUNT)).w)):
             raise UserError(f"No id in {source.path} is that of a scored report. Check --id-column.")
         self.counts = np.zeros((len(groups), len(scored.quantities)), np.int64)
@@ -57,12 +57,12 @@ class JoinedLabels:
             f"{matched:,} of {len(rows):,} labelled reports match a scored one, and correct the rates.",
         ]
 
-    def sample(self, size: str) -> Rows:
+    def sample(self, size: str) -> ScoredRows:
         if size not in self._samples:
             self._samples[size] = self._rows(self._query(size, "label NOTNULL").to_arrow_table())
         return self._samples[size]
 
-    def every(self, size: str) -> Iterator[Rows]:
+    def every(self, size: str) -> Iterator[ScoredRows]:
         return map(self._rows, self._query(size, "true").to_arrow_reader(CELLS_A_BATCH // len(self._places) + 1))
 
     def _query(self, size: str, condition: str) -> duckdb.DuckDBPyRelation:
@@ -70,10 +70,10 @@ class JoinedLabels:
         columns = f"number, (w * coalesce({size}, 0))::DOUBLE, coalesce(label, -1), {p}"
         return self._db.sql(f"SELECT {columns} FROM {self._joined} AND {condition}")
 
-    def _rows(self, found: pa.Table | pa.RecordBatch) -> Rows:
+    def _rows(self, found: pa.Table | pa.RecordBatch) -> ScoredRows:
         groups, w, labels, *p = (np.array(column.to_numpy(zero_copy_only=False)) for column in found.columns)
         codes = self._codes[labels][:, self._places]
-        return Rows(groups, w, np.column_stack(p), np.where(codes >= 0, codes == self._wanted, np.nan))
+        return ScoredRows(groups, w, np.column_stack(p), np.where(codes >= 0, codes == self._wanted, np.nan))
 
 
 def _code(variable: Variable, outcome: str | None) -> int:

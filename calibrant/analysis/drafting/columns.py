@@ -128,11 +128,10 @@ def _may_be_key(name: str, column: Sequence[str]) -> bool:
     """A row number is none, as the next export starts it again. Amounts and times may differ by chance."""
     if COUNTER_NAME.fullmatch(name_key(name)) or _holds_times(name, column, None):
         return False
-    rising = all(map(str.isdecimal, column)) and sorted(column, key=int) == list(column)
-    lengths = set(map(len, column))
-    alike = max(lengths) - min(lengths) <= all(map(str.isdecimal, column)) and not any(
-        re.search(r"\s|^\d+[.,]\d+$", cell) for cell in column
-    )
+    digits, lengths = all(map(str.isdecimal, column)), set(map(len, column))
+    rising = digits and sorted(column, key=int) == list(column)
+    same_length = len(lengths) == 1 or (digits and max(lengths) - min(lengths) == 1)  # a count may gain a digit
+    alike = same_length and not any(re.search(r"\s|^\d+[.,]\d+$", cell) for cell in column)
     coded = all(re.fullmatch(r"[A-Za-z]+[-_/]?\d+", cell) for cell in column)
     return bool(ID_NAME.search(name_key(name))) or rising or alike or coded
 

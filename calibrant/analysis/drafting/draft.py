@@ -58,7 +58,7 @@ def draft_schema(
     if reports.text_width:
         columns["text_width"] = reports.text_width
     texts = [text for text in map(clean, reports.parser.texts(chunk)) if not is_null_word(text)]
-    # A note quotes a name as Python does, so it holds no line break that would end the comment.
+    # A line break in a column's name would end the comment, so such a note is only printed.
     comments = "".join(f"# {note}\n" for note in notes if note.isprintable())
     blocks = [tomli_w.dumps({"columns": columns}) + comments, _text_section(texts, notes)]
     if template_name:

@@ -12,7 +12,7 @@ from calibrant_models.encoders.bert.weights import load_pretrained
 from calibrant_models.encoders.encoder import embed
 from calibrant_models.encoders.runtimes.choice import open_backend
 from calibrant_models.encoders.text.reader import TextReader
-from calibrant_models.identity import current_rows, fingerprints
+from calibrant_models.identity import current_rows, each_text_once, fingerprints
 from calibrant_models.progress import Progress
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.status import Status
@@ -64,8 +64,8 @@ def read_pool(schema: Schema, table: ReportTable, reader: TextReader, seed: int,
     hits, prints, open_, lots, id_hashes, versions, placeholders = map(np.concatenate, zip(*pieces, strict=True))
     open_ &= ~np.isin(prints, seen)
     open_ &= current_rows(id_hashes.tolist(), versions, placeholders) == np.arange(len(open_))
-    rows, first = np.flatnonzero(open_), np.zeros(len(open_), bool)
-    first[rows[np.unique(prints[rows], return_index=True)[1]]] = True
+    first = np.zeros(len(open_), bool)
+    first[each_text_once(np.flatnonzero(open_), prints)] = True
     return Pool(hits, prints, open_, first, lots)
 
 

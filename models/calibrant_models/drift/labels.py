@@ -43,7 +43,8 @@ class LabelReader:
         """Raises BadCell, naming the field, for a record that is neither labels nor feedback."""
         id_ = parse_field(record, "id", parse_id)
         weight = parse_field(record, "weight", lambda cell: parse_weight(cell, "point"))
-        sheet = {SHEET_FIELDS[key]: cell for field, cell in record.items() if (key := name_key(field)) in SHEET_FIELDS}
+        keys = {field: name_key(field) for field in record}
+        sheet = {SHEET_FIELDS[key]: record[field] for field, key in keys.items() if key in SHEET_FIELDS}
         if parse_field(sheet, REVIEW_WEIGHT, lambda cell: parse_weight(cell, "point")) == 0:  # chosen, not random
             weight = 0.0
         if _is_feedback(record):
@@ -52,7 +53,7 @@ class LabelReader:
             parse_field(record, "chance", lambda cell: parse_chance(cell, "point"))
             correct = parse_field(record, "correct", parse_correct)
             return [Label(id_, name, self._variables[name].outcomes[answer], correct, weight)]
-        named = {field: found for field in record if (found := self._fields.get(name_key(field)))}
+        named = {field: self._fields[key] for field, key in keys.items() if key in self._fields}
         if not named:
             raise BadCell("no field is a variable of the bundle")
         on_sheet = is_from_sheet(sheet.values())

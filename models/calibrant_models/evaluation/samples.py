@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
+from calibrant_models.bundle import Bundle
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.diagnostics import text_notes
 from calibrant_models.identity import fingerprints
 from calibrant_models.progress import Progress
 from calibrant_models.reports.labelled import Labelled
 from calibrant_models.scoring.model import Model
+from calibrant_models.scoring.network import Encoded
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,16 @@ class Sample:
         None  # for rows that calibrated the bundle: probabilities from maps fitted without them
     )
 
+    def probabilities(self, bundle: Bundle) -> Floats:
+        return bundle.probabilities(self.logits) if self.cross_fitted is None else self.cross_fitted
 
-def fitted_rows(model: Model, texts: Sequence[str | None], *, to_refit: bool) -> tuple[Bools, list[str]]:
-    """The rows on which the bundle would look better than it is, and notes that they are left out.
 
-    A calibrator that is about to be replaced may have seen them.
+def encode_unseen(
+    model: Model, texts: Sequence[str | None], progress: Progress, *, to_refit: bool
+) -> tuple[Encoded, Bools, list[str]]:
+    """Rows on which the bundle would look better than it is are encoded as empty. Gives those rows too, and notes.
+
+    Those that only fitted a calibrator which is about to be replaced are kept.
     """
     training, notes = model.bundle.training, []
     prints = fingerprints(map(model.network.reader.normalise, texts))
@@ -43,19 +50,16 @@ def fitted_rows(model: Model, texts: Sequence[str | None], *, to_refit: bool) ->
         seen |= np.isin(prints, training.fingerprints)
     if seen.any():
         notes.append(f"{seen.sum():,} rows have a text that trained or calibrated this bundle, and are left out.")
-    return seen, notes
+    unseen = [None if skip else text for text, skip in zip(texts, seen, strict=True)]
+    return model.network.encode_all(unseen, progress), seen, notes
 
 
 def unseen_sample(
     model: Model, data: Labelled, place: object, progress: Progress, *, to_recalibrate: bool = False
 ) -> tuple[Sample, list[str]]:
     """The sample, row for row with the data; and notes on what was left out."""
-    bundle, texts = model.bundle, data.reports.texts
-    seen, notes = fitted_rows(model, texts, to_refit=to_recalibrate)
-    fresh = np.flatnonzero(~seen)
-    encoded = model.network.encode_all(
-        [None if skip else text for text, skip in zip(texts, seen, strict=True)], progress
-    )
+    encoded, seen, notes = encode_unseen(model, data.reports.texts, progress, to_refit=to_recalibrate)
+    bundle, fresh = model.bundle, np.flatnonzero(~seen)
     data = data.each_id_once(encoded.placeholders)
     if len(fresh):
         notes += text_notes(encoded.status[fresh], encoded.truncated[fresh], bundle.schema.text.max_tokens)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from calibrant_kernels.arrays import Bools, Floats
+from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.reports.cells import is_missing, parse_text, parse_weight
 from calibrant_models.reports.table import Chunk
 
@@ -40,14 +40,15 @@ def review_weights(chunk: Chunk) -> Floats:
     return np.array(chunk.parse_written(column, parse_weight) if column else [None] * len(chunk.numbers), np.float64)
 
 
-def audit_shares(chunks: Sequence[Chunk], labelled: Bools) -> Floats:
+def audit_shares(chunks: Sequence[Chunk], tables: Ints, labelled: Bools) -> Floats:
     """A weight for each row of all the tables: 0 if it was chosen, and on average 1 if it is random.
+
+    `tables` says which of them each row is from.
 
     A later audit passes over reports that an earlier sheet chose, which are mostly the rare cases. So those that it
     would have drawn count as part of it.
     """
     weights = np.concatenate(list(map(review_weights, chunks)))
-    tables = np.repeat(np.arange(len(chunks)), [len(chunk.numbers) for chunk in chunks])
     draws = [draw or Draw(f"table {at}", 0, -1) for at, chunk in enumerate(chunks) for draw in _draws(chunk)]
     sources, seeds, tickets = map(np.array, zip(*draws, strict=True))
     audit, shares = weights > 0, np.isnan(weights).astype(np.float64)

@@ -49,7 +49,7 @@ class ArrowRows(Rows):
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         flat = [(field.name, part.name) for field in schema for part in field.flatten()]
-        flat += [(name, name) for name in range_indexes(schema) if name not in schema.names]
+        flat += [(name, name) for name in range_indexes(schema)]
         self._path, self._owners, self.names = path, [owner for owner, _ in flat], [name for _, name in flat]
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:

@@ -152,7 +152,7 @@ def read_together(
     data = each[0] if len(each) == 1 else _joined(each)
     labelled = (data.labels != UNKNOWN).any(axis=1)
     if any(chunk.table.find(REVIEW_WEIGHT) for chunk in data.chunks):
-        shares = audit_shares(data.chunks, labelled)
+        shares = audit_shares(data.chunks, data.tables, labelled)
         note = f"{(shares == 0).sum():,} rows were chosen by review, not at random, so no figure rests on them."
         data = replace(data, weights=data.weights * shares, notes=(*data.notes, note))
     if need_labels and not data.weights[labelled].any():

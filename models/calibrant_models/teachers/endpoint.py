@@ -47,8 +47,8 @@ class EndpointTeacher:
         parts = urlsplit(url)
         if parts.username or parts.password or parts.query:
             raise UserError(f"The teacher's URL may hold no login or query. Put the key in {KEY_VARIABLE}.")
-        # A redirect, or a proxy for plain HTTP, would show the text to someone whom the user did not name.
         key = os.environ.get(KEY_VARIABLE) or "none"
+        # A redirect, or a proxy for plain HTTP, would show the text to someone whom the user did not name.
         transport = openai.DefaultHttpxClient(
             follow_redirects=False,
             trust_env=parts.scheme == "https",

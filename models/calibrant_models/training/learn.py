@@ -10,7 +10,7 @@ from calibrant_models.calibration.maps import Calibration
 from calibrant_models.calibration.selection import FOLDS, clearly_worse
 from calibrant_models.encoders.head import Head
 from calibrant_models.errors import UserError
-from calibrant_models.evaluation.samples import Sample, fitted_rows
+from calibrant_models.evaluation.samples import Sample, encode_unseen
 from calibrant_models.identity import current_rows, fingerprints
 from calibrant_models.lineage import TableRecord
 from calibrant_models.outcomes import UNKNOWN, label_losses
@@ -61,9 +61,8 @@ def learn(
     chunk = table.table.whole([*table.columns, *feedback_columns(table.table)])
     reports, feedback = table.reports(chunk), read_feedback(table.table, chunk, schema)
     narratives = reports.texts if texts is None else _join(model, table, chunk, reports, texts)
-    seen, notes = fitted_rows(model, narratives, to_refit=True)
-    unseen = [None if skip else text for text, skip in zip(narratives, seen, strict=True)]
-    encoded, ids = model.network.encode_all(unseen, progress), reports.ids
+    encoded, seen, notes = encode_unseen(model, narratives, progress, to_refit=True)
+    ids = reports.ids
     plain = [model.network.reader.normalise(text) for text in narratives]
     groups = duplicate_groups(ids, plain)
     if unscored := int((~encoded.ok & ~seen).sum()):

@@ -22,7 +22,7 @@ from calibrant_models.errors import require_extra
 from calibrant_models.evaluation.evaluate import Evaluation, EvaluationOptions, evaluate
 from calibrant_models.evaluation.samples import Sample
 from calibrant_models.evaluation.teacher import TeacherFigures, side_by_side
-from calibrant_models.identity import fingerprints
+from calibrant_models.identity import each_text_once, fingerprints
 from calibrant_models.lineage import Lineage, TableRecord
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.probes import make_probes, settle_precision
@@ -172,7 +172,7 @@ def _calibrate(
     held_out = HeldOut.sample(logits[honest], data.weights[honest], float(np.mean(dataset.tokens.status != Status.OK)))
     prints, fitted_on = fingerprints(dataset.texts), np.union1d(trained_on, parts.rows(Part.CALIBRATION))
     others = teacher.trained_on if teacher else prints[:0]  # what it learned by heart, its student may have too
-    distinct = fitted_on[np.sort(np.unique(prints[fitted_on], return_index=True)[1])]
+    distinct = each_text_once(fitted_on, prints)
     ids = [*(dataset.tokens.ids[row] for row in distinct), *(teaching.examples.ids if teaching else ())]
     every_version = np.isin(parts.groups, parts.groups[fitted_on]) & (dataset.tokens.status == Status.OK)
     texts = TrainingTexts(
@@ -214,7 +214,7 @@ def _with_teacher(
     teaching: Teaching,
 ) -> Evaluation:
     theirs = answers.about(fingerprints(dataset.texts))
-    ours = bundle.probabilities(sample.logits) if sample.cross_fitted is None else sample.cross_fitted
+    ours = sample.probabilities(bundle)
     variables = {
         name: side_by_side(teaching.uses[name], theirs[:, span], ours[:, span], codes, sample.weights)
         for (name, span), codes in zip(bundle.schema.spans.items(), sample.labels.T, strict=True)

@@ -51,14 +51,14 @@ class Update:
 
     def evaluation(self) -> Evaluation:
         """Without the variables of `judged_answers`: feedback names a report's class only where the model was right."""
-        partial = np.isin(list(self.bundle.schema.variables), list(self.judged_answers()))
+        partial = (self.held_out.labels < UNKNOWN).any(axis=0)
         sample = replace(self.held_out, labels=np.where(partial, UNKNOWN, self.held_out.labels))
         return replace(evaluate(self.bundle, sample, EvaluationOptions(), []), notes=self.notes)
 
     def judged_answers(self) -> dict[str, Reliability]:
         """For each variable that has feedback on its classes, how often the answers that were judged came true."""
         sample, found = self.held_out, {}
-        p = self.bundle.probabilities(sample.logits) if sample.cross_fitted is None else sample.cross_fitted
+        p = sample.probabilities(self.bundle)
         for (name, span), codes in zip(self.bundle.schema.spans.items(), sample.labels.T, strict=True):
             if (codes < UNKNOWN).any() and (rows := (codes != UNKNOWN) & (sample.weights > 0)).any():
                 found[name] = _reliability(p[rows, span], codes[rows], sample.weights[rows])
