@@ -4,10 +4,12 @@ The driver loads the bundle and sends it to the workers, so they need Calibrant 
 """
 
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pyarrow as pa
@@ -26,6 +28,7 @@ from calibrant_models.scoring.model import Model, open_model
 
 Location = str | Path
 SPARK_TIMES = "spark.sql.parquet.outputTimestampType"
+ON_GPU = ("auto", "tensorrt", "torch", "torch-cuda")  # the backends that may be
 _loaded: dict[str, Model] = {}  # by this worker
 
 
@@ -83,13 +86,15 @@ def on_ray(
     date_order: DateOrder | None = None,
     decimal: DecimalMark = "point",
 ) -> None:
-    """With that many actors of `cores` each. The cluster needs one core more, to read and write."""
+    """With that many actors of `cores` each, which share any GPUs. The cluster needs one core more, for the files."""
     import ray
 
     store, folder = pyarrow.fs.FileSystem.from_uri(str(out) if "://" in str(out) else Path(out).absolute())
     if store.get_file_info(pyarrow.fs.FileSelector(folder, allow_not_found=True)):
         raise UserError(f"{out} is not empty, and its rows would be mixed with the new ones. Choose another.")
     job, reports = _Job.of(bundle, policy, backend, cores, date_order, decimal), ray.data.read_parquet(str(source))
+    # An actor that asks Ray for no GPU still sees them all, and each would take the first.
+    gpus = ray.cluster_resources().get("GPU", 0) if backend in ON_GPU else 0
     reports.select_columns(job.needed(reports.schema().names, source)).map_batches(
         _Actor,
         fn_constructor_args=([ray.put(job)],),
@@ -97,6 +102,7 @@ def on_ray(
         batch_size=BATCH_ROWS // 4,
         compute=ray.data.ActorPoolStrategy(size=workers),
         num_cpus=cores,
+        num_gpus=gpus and 1 / math.ceil(workers / gpus),
     ).write_parquet(str(out))
     store.create_dir(f"{folder}/{BACKFILL_CARD}")
     with store.open_output_stream(f"{folder}/{BACKFILL_CARD}/part-0.txt") as file:
@@ -124,16 +130,24 @@ def on_spark(
     date_order: DateOrder | None = None,
     decimal: DecimalMark = "point",
 ) -> None:
-    """Each task keeps to `spark.task.cpus` cores. `out` must not exist."""
+    """Each task keeps to `spark.task.cpus` cores, and to the GPU that Spark gives it. `out` must not exist."""
     from pyspark.sql.pandas.types import from_arrow_schema
 
-    cores = math.ceil(float(spark.sparkContext.getConf().get("spark.task.cpus", "1")))
-    job = _Job.of(bundle, policy, backend, cores, date_order, decimal)
-    shared, reports = spark.sparkContext.broadcast(job), spark.read.parquet(str(source))
+    job, reports = _Job.of(bundle, policy, backend, 1, date_order, decimal), spark.read.parquet(str(source))
+    # Spark Connect has no broadcasts, so there the bundle goes with the function.
+    shared = spark.sparkContext.broadcast(job) if hasattr(spark, "sparkContext") else SimpleNamespace(value=job)
 
     def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        from pyspark import TaskContext
+
+        task = TaskContext.get()
+        if gpu := task.resources().get("gpu"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.addresses)
+        elif backend == "auto":  # or every task on a machine would take its first GPU
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        own = replace(shared.value, cores=math.ceil(task.cpus()))
         for batch in batches:
-            yield from shared.value.score(pa.table(batch)).to_batches()
+            yield from own.score(pa.table(batch)).to_batches()
 
     quoted = (f"`{name.replace('`', '``')}`" for name in job.needed(reports.columns, source))
     scored, times = (

@@ -49,6 +49,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "An alert of kind {{ $labels.kind }} is open. The dashboard says what to do."
+      - alert: CalibrantLargeError
+        expr: calibrant_monitor_open_errors > 0
+        labels: { severity: critical }
+        annotations:
+          summary: An open alert has the severity error. The dashboard says what to do.
       - alert: CalibrantAlertsUndelivered
         expr: increase(calibrant_monitor_alert_failures_total[15m]) > 0
         labels: { severity: warning }

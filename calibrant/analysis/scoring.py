@@ -23,7 +23,7 @@ from calibrant_models.files import atomic_file, lock_or_refuse, write_atomically
 from calibrant_models.progress import Progress, silent
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
-from calibrant_models.reports.status import STATUS_NAMES
+from calibrant_models.reports.status import STATUS_NAMES, Status
 from calibrant_models.scoring.model import Model
 from calibrant_stream.codecs.arrow import json_rows
 
@@ -70,7 +70,7 @@ def score_file(
         for rows in _score_missing(model, table, paths, raw, explain):
             done += rows
             progress("Scoring", done, sum(sizes))
-        statuses = Counter(dict.fromkeys(STATUS_NAMES, 0))
+        statuses = Counter(dict.fromkeys(STATUS_NAMES[: Status.DELETED], 0))
         truncated: Counter[bool] = Counter()
 
         def pieces() -> Iterator[pa.Table]:

@@ -2,13 +2,14 @@
 
 import io
 import logging
+import os
 import sys
 
 import typer
 
 from calibrant.cli import analysis, service, training
 from calibrant.extras import install_advice
-from calibrant_models.errors import UserError
+from calibrant_models.errors import NEEDS_POSIX, UserError
 
 app = typer.Typer(
     help="Calibrated probabilities from incident narratives, over Kafka or files.\n\nStart with: calibrant demo",
@@ -37,6 +38,7 @@ for command in (
     service.broker,
     service.publish,
     service.redrive,
+    service.compact,
     service.doctor,
 ):
     app.command()(command)
@@ -50,6 +52,8 @@ def main() -> None:
     for package in ("calibrant_models", "calibrant_stream"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
+        if not hasattr(os, "register_at_fork"):
+            raise UserError(NEEDS_POSIX)
         with install_advice():
             app(prog_name="calibrant")
     except UserError as error:

@@ -61,7 +61,7 @@ def evaluate(
     """
     from calibrant import api
     from calibrant.analysis.policy_file import check_replaceable_policy, write_policy_file
-    from calibrant.reports import summaries, terminal
+    from calibrant.reports import summaries, terminal, words
     from calibrant_models.files import refuse_overwriting
 
     refuse_overwriting([json, html, write_policy], [bundle, table, policy])
@@ -87,6 +87,9 @@ def evaluate(
     if write_policy:
         left = write_policy_file(write_policy, evaluation)
         terminal.show_notes([f"No threshold reaches that precision for {', '.join(left)}."] if left else [])
+        doubtful = [n for n, v in evaluation.variables.items() if v.verdict in words.NO_AUTO_CODING and n not in left]
+        if doubtful:
+            terminal.show_notes([f"Auto-coding is not advised for {', '.join(doubtful)}. Consider taking those out."])
         terminal.say(f"Wrote the thresholds to {write_policy}.")
 
 

@@ -76,9 +76,33 @@ def redrive(config: ConfigPath) -> None:
     done = redriving.redrive(settings := read_config(config))
     if done.superseded:
         terminal.show_notes([f"{done.superseded:,} were left, as a later version of their report has come since."])
+    if done.deleted:
+        terminal.show_notes([f"{done.deleted:,} were left, as their report has since been deleted."])
     if done.incomplete:
         terminal.show_notes([f"{done.incomplete:,} were left, as they were cut to fit or are not from this input."])
     terminal.say(f"Sent {done.sent:,} dead letters back to {settings.kafka.topic('narratives')}.")
+
+
+def compact(
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="The sink's folder. It may be in S3.")],
+    purge: Annotated[bool, Option("--purge", help="Also erase the rows of deleted reports, for good.")] = False,
+) -> None:
+    """Merge each finished day's Parquet files into few. Sinks may go on running.
+
+    Example: calibrant compact parquet
+    """
+    from calibrant.reports import terminal
+    from calibrant.tables.remote import location
+    from calibrant_stream.s3 import without_waiting
+    from calibrant_stream.sink import upkeep
+
+    with without_waiting(), terminal.progress_bar() as progress:
+        done = upkeep.compact(location(folder), erase=purge, progress=progress)
+    days = f"{done.days:,} finished day{'s' * (done.days != 1)}"
+    merged = f"Merged the {done.files_before:,} files of {days} into {done.files_after:,}."
+    terminal.say(merged if done.days else "No finished day is left to merge. A day ends at midnight UTC.")
+    if purge:
+        terminal.say(f"Erased the rows of {done.erased_reports:,} deleted reports.")
 
 
 def broker(

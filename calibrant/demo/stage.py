@@ -1,6 +1,7 @@
 """The demo's folder: its bundle, its table and its config."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from calibrant_models.training.train import Options, train
 CONFIG, LOG, PARQUET, STATE = "demo.toml", "service.log", "parquet", "monitor.db"
 SYNTHETIC = ("bundle", "labelled.csv", "stream.csv")
 TRAINING_ROWS, HEALTHY_ROWS, DRIFTED_ROWS = 3000, 2500, 1500
-CREDENTIALS = ("SECURITY_PROTOCOL", "SASL_MECHANISM", "USERNAME", "PASSWORD", "CA_FILE", "CERT_FILE", "KEY_FILE")
+LOGIN = re.compile(r"CALIBRANT_KAFKA__(SECURITY_PROTOCOL|SASL_.*|USERNAME|PASSWORD|.*_FILE|TOKEN_URL|OAUTH_.*|AWS_.*)")
 
 
 def clear_stage(out: Path, inputs: list[Path]) -> None:
@@ -55,9 +56,9 @@ def train_on_synthetic_reports(out: Path) -> tuple[Path, TableSource]:
 
 def write_config(out: Path, bundle: Path, bootstrap: str, prefix: str, *, own_cluster: bool) -> Path:
     # A real service's variables must not point the demo at its topics or folders. Only credentials carry over.
-    kept = {"CALIBRANT_CACHE", *(f"CALIBRANT_KAFKA__{name}" for name in CREDENTIALS if own_cluster)}
-    for name in [name for name in os.environ if name.upper().startswith("CALIBRANT_") and name.upper() not in kept]:
-        del os.environ[name]
+    for name in [name for name in os.environ if name.upper().startswith("CALIBRANT_")]:
+        if name != "CALIBRANT_CACHE" and not (own_cluster and LOGIN.fullmatch(name.upper())):
+            del os.environ[name]
     config = {
         "bundle": str(bundle.resolve()),
         "kafka": {"bootstrap": bootstrap, "prefix": prefix},

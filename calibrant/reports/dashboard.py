@@ -4,10 +4,11 @@ import asyncio
 import base64
 import hashlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from aiohttp import web
 from markupsafe import Markup
@@ -17,18 +18,21 @@ from calibrant_models.errors import UserError
 from calibrant_stream.config import Role, read_config
 from calibrant_stream.monitor.role import MonitorRole
 from calibrant_stream.monitor.roles import RoleState
+from calibrant_stream.publish import can_publish
 
 PLOTS_FRESH_FOR_S = 30  # they take seconds to draw
 BEHIND_AFTER_S = 30
-IDLE_AFTER_S = 10
+IDLE_AFTER_S = 5
+UNSCORED_IN_A_ROW = 20
 SCRIPT = files("calibrant.reports").joinpath("templates/refresh.js").read_text("utf-8")
 SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+Tone = Literal["good", "plain", "warn", "bad"]
 
 
 @dataclass(frozen=True)
 class Condition:
     words: str
-    tone: Literal["good", "warn", "bad"]
+    tone: Tone
     detail: str = ""
 
 
@@ -59,14 +63,18 @@ class Dashboard:
             roles=roles,
             monitor=monitor,
             config=self._config,
+            config_path=self._config_path,
             bundle_path=self._bundle_path(),
+            publishes={kind: can_publish(self._config.kafka, kind) for kind in ("narratives", "labels")},
             drawn=self._plots,
             script=Markup(SCRIPT),
             script_hash=SCRIPT_HASH,
         )
 
     def _bundle_path(self) -> Path:
-        """A swap may have changed it since the monitor started."""
+        """A swap may have changed it since the monitor started, or the config may name one that does not serve."""
+        if refused := self._monitor.refused:
+            return Path(refused.serving_path)
         try:
             return read_config(self._config_path).bundle
         except UserError:
@@ -85,7 +93,9 @@ class Dashboard:
                 f"stopped since {moment(state.stopped_since)}{'' if state.seen_running else ' or earlier'}", "bad"
             )
         if state.lag.waiting_s > BEHIND_AFTER_S + (self._config.sink.roll_s if role == "sink" else 0):
-            return Condition(f"behind by {state.lag.offsets:,}, some waiting for {state.lag.waiting_s:,.0f} s", "warn")
+            return Condition(
+                f"behind by {state.lag.offsets:,} offsets, some waiting for {state.lag.waiting_s:,.0f} s", "warn"
+            )
         return Condition("running", "good")
 
     def _headline(self, conditions: dict[Role, Condition]) -> Condition:
@@ -101,6 +111,33 @@ class Dashboard:
                 if condition.tone == tone:
                     subject = f"The {role}'s state" if condition.words == "unknown" else f"The {role}"
                     return replace(condition, words=f"{subject} is {condition.words}")
-        lag = monitor.roles["scorer"].lag
-        flowing = any(point.records_per_s for point in list(monitor.flow) if time.time() - point.time < IDLE_AFTER_S)
-        return Condition("Scoring" if flowing or (lag and lag.offsets) else "Idle: no report is waiting", "good")
+        flow, concerns = self._flow(), list(self._concerns())
+        tone = max((each.tone for each in (flow, *concerns)), key=get_args(Tone).index)
+        details = " ".join(filter(None, (each.detail for each in concerns)))
+        return Condition(". ".join(each.words for each in (flow, *concerns)), tone, details)
+
+    def _flow(self) -> Condition:
+        monitor, lag = self._monitor, self._monitor.roles["scorer"].lag
+        if any(point.records_per_s for point in list(monitor.flow) if time.time() - point.time < IDLE_AFTER_S):
+            return Condition("Scoring", "good")
+        if not (lag and lag.offsets):
+            return Condition("Idle: no report is waiting", "good")
+        if lag.waiting_s < IDLE_AFTER_S:
+            return Condition("Reports are waiting", "plain")
+        return Condition("Reports are waiting, and none is being scored", "warn")
+
+    def _concerns(self) -> Iterator[Condition]:
+        """What is amiss though every role runs."""
+        overview = self._monitor.overview
+        if alerts := overview.open:
+            words = f"{len(alerts)} alert{'s are' if len(alerts) > 1 else ' is'} open"
+            yield Condition(words, "bad" if alerts[0].severity == "error" else "warn")
+        reports, unscored, letters = (overview.counts.get(name, 0) for name in ("reports", "unscored", "dead_letters"))
+        if reports == unscored and reports + letters:
+            yield Condition(
+                "No report has got a score", "warn", "Each was a dead letter, or has a status other than ok."
+            )
+        elif overview.unscored_in_a_row >= UNSCORED_IN_A_ROW:
+            yield Condition(f"The last {overview.unscored_in_a_row:,} reports got no score", "warn")
+        if refused := self._monitor.refused:
+            yield Condition("A change of bundle or policy was refused", "warn", f"The reason: {refused.reason}")

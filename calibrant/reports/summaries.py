@@ -23,7 +23,7 @@ def show_verdicts(evaluation: Evaluation, most: int | None = None) -> None:
     rows = [
         [
             name,
-            v.verdict,
+            words.verdict_of(v),
             *([teacher.variables[name].use] if teacher else []),
             f"{v.n:,}",
             *map(percent, (v.accuracy, v.commonest_accuracy)),
@@ -71,7 +71,9 @@ def show_auto_coding(evaluation: Evaluation) -> None:
         )
         for name, v in evaluation.variables.items()
         for side, each in v.auto_coding.items()
+        if v.verdict not in words.NO_AUTO_CODING
     ]
+    rows += [[name, "", "not advised"] for name, v in evaluation.variables.items() if v.verdict in words.NO_AUTO_CODING]
     title = f"Auto-coding at {100 * evaluation.goals.precision:g}% precision, with 95% confidence"
     show_table(
         ["variable", "answer", "threshold", "share accepted", "precision here", "true cases\ncoded no"],
@@ -127,17 +129,17 @@ def show_groups(evaluation: Evaluation) -> None:
         return
     rows = [
         [
-            variable,
-            name,
-            "off" if g.off else "",
-            f"{g.n:,}",
+            group.name,
+            group.standing,
+            group.variable,
+            f"{(g := group.figures).n:,}",
             *map(percent, (g.mean_forecast, g.observed_rate)),
             *map(figure, (g.ece, g.ece_noise_floor)),
         ]
-        for variable, name, g in words.worst_groups(evaluation)[:WORST_GROUPS]
+        for group in words.ranked_groups(evaluation)[:WORST_GROUPS]
     ]
-    header = ["variable", evaluation.by, "", "rows", "forecast", "observed", "ECE", "noise floor"]
-    show_table(header, rows, "The worst groups; --html and --json give all", words=3)
+    header = [evaluation.by, "verdict", "furthest off", "labels", "forecast", "observed", "ECE", "noise floor"]
+    show_table(header, rows, "The worst groups; --html has every group, and --json every variable", words=3)
 
 
 def show_comparison(comparison: BundleComparison) -> None:

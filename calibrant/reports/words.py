@@ -8,7 +8,7 @@ from calibrant_models.evaluation.auto_coding import ANY_CLASS, Acceptance
 from calibrant_models.evaluation.breakdown import SMALL_GROUP, GroupFigures
 from calibrant_models.evaluation.decisions import Costs
 from calibrant_models.evaluation.evaluate import Evaluation
-from calibrant_models.evaluation.verdicts import Verdict
+from calibrant_models.evaluation.verdicts import Judgement, Verdict
 
 MEANINGS: dict[Verdict, str] = {
     "reliable": "The probabilities match what happened, and they tell reports apart.",
@@ -25,13 +25,23 @@ TONES: dict[Verdict, str] = {
     "miscalibrated": "bad",
     "too few labels to tell": "quiet",
 }
+NO_AUTO_CODING: dict[Verdict, str] = {
+    "honest but vague": "Not advised: the narratives seldom settle it.",
+    "miscalibrated": "Not advised until it has been recalibrated.",
+}
+GROUP_ORDER = ("off", "within luck", "too few labels")
 MOST_NAMED = 5
 
 
 class Group(NamedTuple):
-    variable: str
     name: str
-    figures: GroupFigures
+    variable: str
+    figures: GroupFigures  # of that variable
+    off_in: list[str]
+
+    @property
+    def standing(self) -> str:
+        return "off" if self.off_in else "too few labels" if self.figures.n < SMALL_GROUP else "within luck"
 
 
 def answer(evaluation: Evaluation) -> str:
@@ -50,8 +60,7 @@ def answer(evaluation: Evaluation) -> str:
     sentences = [f"Partly: {reliable} of {total} variables {verb} reliable." if reliable else opening]
     for verdict in ("miscalibrated", "honest but vague", "too few labels to tell"):
         if names := [name for name in verdicts if verdicts[name] == verdict]:
-            more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-            sentences.append(f"{verdict.capitalize()}: {', '.join(names[:MOST_NAMED])}{more}.")
+            sentences.append(f"{verdict.capitalize()}: {_some(names, MOST_NAMED)}.")
     return " ".join(sentences)
 
 
@@ -66,24 +75,46 @@ def tone(evaluation: Evaluation) -> str:
     )
 
 
-def worst_groups(evaluation: Evaluation) -> list[Group]:
-    """Over all variables, the worst first."""
-    every = [Group(name, *group) for name, each in evaluation.variables.items() for group in each.groups.items()]
-    return sorted(every, key=lambda group: group.figures.badness, reverse=True)
+def ranked_groups(evaluation: Evaluation) -> list[Group]:
+    """Each group once, with the variable that is furthest off in it. The worst come first."""
+    every = [(name, *group) for name, each in evaluation.variables.items() for group in each.groups.items()]
+    found: dict[str, Group] = {}
+    for variable, name, figures in sorted(every, key=lambda entry: entry[2].badness, reverse=True):
+        group = found.setdefault(name, Group(name or "(empty)", variable, figures, []))
+        group.off_in.extend([variable] * figures.off)
+    return sorted(found.values(), key=lambda group: GROUP_ORDER.index(group.standing))
 
 
 def group_answer(evaluation: Evaluation) -> str:
-    groups = worst_groups(evaluation)
-    small = {group.name for group in groups} - {group.name for group in groups if group.figures.n >= SMALL_GROUP}
-    caution = f" In the {len(small)} with under {SMALL_GROUP} labels, only a gross fault could show." if small else ""
-    if not (off := {group.name for group in groups if group.figures.off}):
-        return f"No {evaluation.by} is off by more than luck explains.{caution}"
-    variable, name, worst = groups[0]
+    groups, by = ranked_groups(evaluation), evaluation.by
+    off, small = ([g for g in groups if g.standing == standing] for standing in ("off", "too few labels"))
+    if len(small) == len(groups):
+        return f"There are too few labels to judge any {by}: each has under {SMALL_GROUP}."
+    caution = f" {len(small)} of the {len(groups)} have too few labels to tell: under {SMALL_GROUP}." if small else ""
+    if not off:
+        return f"No {by}{' with enough labels' * bool(small)} is off by more than luck explains.{caution}"
+    name, variable, worst, _ = off[0]
     return (
-        f"The worst {evaluation.by} is {name or '(empty)'}: there {variable} was forecast at "
-        f"{worst.mean_forecast:.1%} and came true in {worst.observed_rate:.1%}. "
-        f"In all, {len(off)} of {len({group.name for group in groups})} are off in some variable.{caution}"
+        f"Off in some variable: {len(off)} of {len(groups)} by {by}, namely {_some([g.name for g in off], 10)}. "
+        f"The worst is {name}: over {worst.n:,} labels, {variable} was forecast at {worst.mean_forecast:.1%} and came "
+        f"true in {worst.observed_rate:.1%}.{caution}"
     )
+
+
+def group_tone(evaluation: Evaluation) -> str:
+    standings = {group.standing for group in ranked_groups(evaluation)}
+    return "warn" if "off" in standings else "plain" if "too few labels" in standings else ""
+
+
+def verdict_of(judged: Judgement) -> str:
+    """With the classes that it rests on, which the variable's own ECE may not show."""
+    if judged.verdict == "miscalibrated" and judged.classes_off:
+        return f"miscalibrated, in {_some(judged.classes_off, 3)}"
+    return judged.verdict
+
+
+def _some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def acceptance(side: str, found: Acceptance) -> str:

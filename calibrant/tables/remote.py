@@ -5,14 +5,15 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from calibrant_models.card import card_beside
 from calibrant_models.errors import UserError
 from calibrant_models.files import cache_folder, check_apart, is_url
-from calibrant_stream.s3 import Bucket, StoreUnavailable
-from calibrant_stream.sink.ledger import LEDGER
+from calibrant_stream.s3 import Bucket, without_waiting
+from calibrant_stream.sink.folder import CARDS, LEDGER, whole_listing
+from calibrant_stream.sink.stores import DiskStore
 
 DOWNLOADS = 8  # at a time
 
@@ -31,13 +32,7 @@ class Copies:
             return path
         local = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="calibrant-"))) / path.name
         self.urls[str(local)] = bucket.url
-        names = bucket.list()
-        if any(name.startswith(f"{LEDGER}/") for name in names):
-            (local / LEDGER).mkdir(parents=True)  # only that there is one matters
-        inside = [name for name in names if not {"..", "/", LEDGER} & set(PurePosixPath(name).parts)]
-        with ThreadPoolExecutor(DOWNLOADS) as pool:
-            list(pool.map(lambda name: bucket.download(name, local / name), inside))
-        if not names:
+        if not mirror(bucket, local):
             if len(path.parts) < 3:
                 raise UserError(f"{bucket.url} is empty.")
             bucket.download("", local)
@@ -61,7 +56,7 @@ class Copies:
 def local_copies(outputs: list[Path | None], inputs: list[Path | None]) -> Iterator[Copies]:
     """Outputs are uploaded if the block succeeds."""
     check_apart(outputs, inputs)
-    with ExitStack() as stack:
+    with ExitStack() as stack, without_waiting():
         copies = Copies(stack)
         try:
             yield copies
@@ -69,8 +64,6 @@ def local_copies(outputs: list[Path | None], inputs: list[Path | None]) -> Itera
                 for file in sorted(filter(Path.is_file, folder.iterdir()), reverse=True):  # a card before its table
                     bucket.upload(file, file.name)
                 shutil.rmtree(folder)
-        except StoreUnavailable as outage:
-            raise UserError(f"S3 is unavailable: {outage}. Check AWS_ENDPOINT_URL and your network.") from None
         except UserError as error:
             message = str(error)
             for local, url in copies.urls.items():
@@ -78,8 +71,44 @@ def local_copies(outputs: list[Path | None], inputs: list[Path | None]) -> Itera
             raise (error if message == str(error) else UserError(message)) from None
 
 
+def mirror(origin: Bucket | DiskStore, local: Path) -> bool:
+    """Copy a folder's files as they stood at one moment, and say whether it has any. Of a ledger, only the cards."""
+
+    def names() -> list[str]:
+        found = origin.list("")
+        if any(name.startswith(f"{LEDGER}/") for name in found):
+            (local / LEDGER).mkdir(parents=True, exist_ok=True)
+        return list(filter(_is_wanted, found))
+
+    def fetch(name: str) -> None:
+        with suppress(FileNotFoundError):  # it has been merged into a file that the next listing will have
+            origin.download(name, local / name)
+            copied.add(name)
+
+    copied: set[str] = set()
+    while True:
+        wanted = set(whole_listing(names))
+        with ThreadPoolExecutor(DOWNLOADS) as pool:
+            list(pool.map(fetch, wanted - copied))
+        if wanted <= copied:
+            break
+    for name in copied - wanted:
+        (local / name).unlink()
+    return local.exists()
+
+
+def _is_wanted(name: str) -> bool:
+    path = PurePosixPath(name)
+    return {"..", "/"}.isdisjoint(path.parts) and (LEDGER not in path.parts or path.match(f"{CARDS}/*.json"))
+
+
 def shown(path: Path) -> str:
     return _url(path) if is_url(path) else str(path)
+
+
+def location(path: Path) -> str | Path:
+    """As the sink's config gives it."""
+    return bucket.url if (bucket := _bucket(path)) else path
 
 
 def _bucket(path: Path) -> Bucket | None:

@@ -12,7 +12,7 @@ import orjson
 from safetensors.numpy import load, save
 
 from calibrant_kernels.arrays import Floats, Ints
-from calibrant_models.calibration.maps import Calibration
+from calibrant_models.calibration.maps import Calibration, FullMap
 from calibrant_models.card import Card, Reference
 from calibrant_models.encoders.bert import weights as bert
 from calibrant_models.encoders.conv import weights as conv
@@ -146,6 +146,7 @@ class Bundle:
             reference=reference,
             shared_error=errors,
             group_spreads=self.held_out.group_spreads,
+            maps={name: FullMap(**dict(each)) for name, each in self.calibrations.items()},
         )
 
     def save(self, path: Path, report: str | None = None) -> None:

@@ -5,13 +5,16 @@ That includes the columns of scored reports, which have the same names in Kafka,
 
 import re
 from collections import Counter
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import orjson
 import pyarrow as pa
 from pydantic import ConfigDict, Field
 
+from calibrant_models.calibration.maps import FullMap
 from calibrant_models.errors import UserError
 from calibrant_models.identity import name_key
 from calibrant_models.policy import Policy, Rule
@@ -20,8 +23,9 @@ from calibrant_models.reports.parser import Kept, field_schema
 from calibrant_models.schema import Schema
 from calibrant_models.stored import FloatArray, Stored, check_format
 
-FORMAT = 2
+FORMAT = 3
 FORMAT_KEY, CARDS_KEY = b"calibrant.format", b"calibrant.cards"
+WEIGHTS_KEY = b"calibrant.weights"  # in place of the cards: each bundle's column of sampling weights
 ROWS_OF_KEY = b"calibrant.rows_of"  # where a file's ids are row numbers, a digest of the table that they number
 BACKFILL_CARD = "_card"  # a folder beside a backfill's Parquet files, which engines write without our metadata
 CALIBRATED, RAW, EVIDENCE = "_calibrated_prob", "_prob", "_evidence"
@@ -51,6 +55,7 @@ class Card(Stored):
     reference: Reference
     shared_error: FloatArray  # probability columns × 2 × 2
     group_spreads: dict[str, FloatArray] = {}
+    maps: dict[str, FullMap] = {}
 
     @cached_property
     def policy_id(self) -> str | None:
@@ -63,6 +68,17 @@ class Card(Stored):
     @property
     def rules(self) -> dict[str, Rule]:
         return {} if self.policy is None else self.policy.root
+
+    def can_rescore(self, other: "Card") -> bool:
+        """Whether this card's maps can turn the other's logits into probabilities."""
+        return self.model == other.model and bool(self.maps) and self.spec.spans == other.spec.spans
+
+    def scores_alike(self, other: "Card", variable: str) -> bool:
+        """Whether the two are known to give every report the same probabilities of that variable."""
+        if self.bundle == other.bundle or self.model != other.model:
+            return self.bundle == other.bundle
+        own, theirs = self.maps.get(variable), other.maps.get(variable)
+        return own is not None and theirs is not None and own.model_dump() == theirs.model_dump()
 
     @cached_property
     def columns(self) -> pa.Schema:
@@ -90,6 +106,34 @@ def card_beside(table: Path) -> Path:
 
 def parquet_metadata(cards: list[Card]) -> dict[bytes, bytes]:
     return {FORMAT_KEY: str(FORMAT).encode(), CARDS_KEY: "\n".join(c.model_dump_json() for c in cards).encode()}
+
+
+def weights_metadata(weights: Mapping[str, str | None]) -> dict[bytes, bytes]:
+    """The least that a file needs for its totals, where its cards are kept elsewhere."""
+    return {FORMAT_KEY: str(FORMAT).encode(), WEIGHTS_KEY: orjson.dumps(weights)}
+
+
+class Footer(NamedTuple):
+    """What a scored Parquet file says of itself."""
+
+    format: int
+    cards: list[bytes]
+    weights: dict[str, str | None]
+    rows_of: bytes | None
+
+
+def read_footer(metadata: Mapping[bytes, bytes] | None, place: object) -> Footer:
+    metadata = metadata or {}
+    check_format(place, version := int(metadata.get(FORMAT_KEY, FORMAT)), FORMAT)
+    cards = list(filter(None, metadata.get(CARDS_KEY, b"").split(b"\n")))
+    weights = orjson.loads(metadata.get(WEIGHTS_KEY, b"{}")) | dict(map(_weight_in, cards))
+    return Footer(version, cards, weights, metadata.get(ROWS_OF_KEY))
+
+
+@lru_cache(16)
+def _weight_in(content: bytes) -> tuple[str, str | None]:
+    card = Card.model_validate_json(content)
+    return card.bundle, card.spec.columns.weight
 
 
 def may_be_weight(name: str) -> bool:

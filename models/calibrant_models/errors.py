@@ -10,6 +10,8 @@ EXTRA_MODULES = {
     "aws": ("boto3", "aws_msk_iam_sasl_signer"),
 }
 
+NEEDS_POSIX = "Calibrant needs a system like Linux. On Windows, install it inside WSL."
+
 
 class UserError(ValueError):
     """Its message gives the value, the place and the remedy, and is shown without a traceback."""

@@ -39,7 +39,7 @@ def refuse_overwriting(outputs: list[Path | None], inputs: list[Path | None]) ->
     for path in filter(is_url, filter(None, [*outputs, *inputs])):
         url = str(path).replace(":/", "://", 1)
         raise UserError(
-            f"{url} is not a local path. Only the sink, and the tables of score and aggregate, can be in S3."
+            f"{url} is not a local path. Only the sink's folder, and the tables of score and aggregate, can be in S3."
         )
     check_apart(outputs, inputs)
 

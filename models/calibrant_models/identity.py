@@ -71,14 +71,26 @@ class Spellings:
         return closest or {each for number in whole_numbers(text) for each in self._whole.get(number, ())}
 
 
-# `recency`, for an ORDER BY over scored reports.
-LATEST_FIRST = "status != 'placeholder' DESC, version DESC NULLS LAST, scored_at DESC"
+def latest_in_sql(rows: str, fields: Iterable[str]) -> str:
+    """A query for each report of those scored rows as it now stands. `w` is the weight, which cannot be taken away.
+
+    Its scores are those of its latest version by `recency`, and its fields those of its latest row, even if that is a
+    placeholder. A deletion ranks as the highest version before it, so only a later version brings the report back.
+    """
+    highest = "max(version) OVER (PARTITION BY id ORDER BY scored_at)"
+    latest_first = "version DESC NULLS LAST, scored_at DESC"
+    taken = [f"first({name}) OVER latest AS {name}" for name in fields]
+    return f"""SELECT * REPLACE ({", ".join([*taken, "coalesce(first(w) OVER latest, w) AS w"])})
+        FROM (SELECT * REPLACE (if(status = 'deleted', {highest}, version) AS version) FROM {rows})
+        WINDOW latest AS (PARTITION BY id ORDER BY {latest_first})
+        QUALIFY first(status) OVER latest != 'deleted'
+            AND row_number() OVER (PARTITION BY id ORDER BY status = 'placeholder', {latest_first}) = 1"""
 
 
 def recency(placeholders: Bools, versions: Floats, arrivals: Ints) -> tuple[Bools, Floats, Ints]:
     """What ranks the rows of one report, the weightiest first. The greatest is its latest version.
 
-    A placeholder amends nothing, and a missing version (NaN) is the lowest.
+    A placeholder amends no scores, and a missing version (NaN) is the lowest.
     """
     return ~placeholders, np.where(np.isnan(versions), -np.inf, versions), arrivals
 

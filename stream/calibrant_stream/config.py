@@ -25,7 +25,7 @@ Url = Annotated[str, Field(pattern=r"^https?://[^@\s]+$")]  # without a login, w
 S3Url = Annotated[str, Field(pattern=r"^s3://[^/]+")]
 RECEIVERS = {
     "hooks.slack.com": "slack",
-    "webhook.office.com": "teams",
+    **dict.fromkeys(("webhook.office.com", "logic.azure.com", "api.powerplatform.com"), "teams"),
     "events.pagerduty.com": "pagerduty",
     "events.eu.pagerduty.com": "pagerduty",
 }
@@ -37,6 +37,11 @@ class Formats(Section):
     narratives: InputFormat = "json"
     labels: InputFormat = "json"
     calibrated: Literal["json", "registry", "connect"] = "json"
+
+
+class Deletes(Section):
+    narratives: Literal["withdraw", "ignore"] = "withdraw"
+    labels: Literal["withdraw", "ignore"] = "withdraw"
 
 
 class Kafka(Section):
@@ -65,6 +70,7 @@ class Kafka(Section):
     schema_registry_login: SecretStr | None = None  # user:password
     schema_registry_ca_file: Path | None = None
     formats: Formats = Formats()
+    deletes: Deletes = Deletes()
     fields: dict[str, Annotated[str, Field(pattern=r"^[^.]+(\.[^.]+)*$")]] = {}
 
     def topic(self, kind: TopicKind) -> str:

@@ -2,19 +2,23 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import cache
 from typing import Any
 
+import numpy as np
 import orjson
 
 from calibrant_models.bundle import load_bundle
 from calibrant_models.errors import UserError
+from calibrant_models.identity import current_rows
+from calibrant_models.outcomes import UNKNOWN
+from calibrant_models.reports.audits import REVIEW_WEIGHT, review_weights
 from calibrant_models.reports.cells import LabelParser, parse_id, parse_text
 from calibrant_models.reports.feedback import COLUMNS, feedback_columns, read_feedback
-from calibrant_models.reports.labelled import read_labelled
+from calibrant_models.reports.labelled import label_columns, read_labelled
 from calibrant_models.reports.parser import Kept, input_names, version_of
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
@@ -31,13 +35,19 @@ CONFIRM_WITHIN_S = 60
 Keyed = tuple[bytes, bytes]
 
 
+def can_publish(kafka: Kafka, kind: str) -> bool:
+    """Whether that topic is read as the flat JSON that is written here."""
+    return getattr(kafka.formats, kind) in ("json", "connect") and (kind == "labels" or not kafka.fields)
+
+
 def publish_table(
     config: Config, source: TableSource, *, labels: bool, rate: float | None
 ) -> tuple[int, str, list[str]]:
     """The records sent, their topic, and notes. The whole table is checked before any of it is sent."""
     bundle = load_bundle(config.bundle)
     kind: TopicKind = "labels" if labels else "narratives"
-    if (form := getattr(config.kafka.formats, kind)) not in ("json", "connect") or (config.kafka.fields and not labels):
+    if not can_publish(config.kafka, kind):
+        form = getattr(config.kafka.formats, kind)
         setting = "[kafka.fields]" if form in ("json", "connect") else f"[kafka.formats] {kind} = {form!r}"
         raise UserError(f"publish writes flat JSON, which is not read under {setting}. Use that topic's own producer.")
     notes = [] if labels else ReportTable(source, bundle.schema.columns, bundle.kept).notes
@@ -129,10 +139,20 @@ def _labels(table: ReportTable, schema: Schema, notes: list[str]) -> Iterator[di
     data = read_labelled(table, schema).each_id_once()
     notes[:] = data.notes
     spell = {name: cache(LabelParser(name, variable).spelling) for name, variable in schema.variables.items()}
-    for id_, codes, weight in zip(data.reports.unique_ids, data.labels.tolist(), data.weights.tolist(), strict=True):
-        labels = {name: spell[name](code) for name, code in zip(spell, codes, strict=True) if code >= 0}
+    [chunk], ids, columns = data.chunks, data.reports.unique_ids, label_columns(table, schema)
+    written: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, column in columns.items():  # a blank says nothing, but a word for unknown withdraws the label
+        parser = LabelParser(name, schema.variables[name])
+        for id_, text in zip(ids, chunk.parse(column, parse_text), strict=True):
+            if text and text.strip() and parser(text) == UNKNOWN:
+                written[id_][name] = text
+    chosen = (review_weights(chunk) == 0).tolist()
+    for row in sorted(set(current_rows(ids, data.reports.versions, np.zeros(len(ids), bool)).tolist())):
+        codes, weight = data.labels[row].tolist(), float(data.weights[row])
+        labels = written[ids[row]] | {n: spell[n](code) for n, code in zip(spell, codes, strict=True) if code >= 0}
+        extra = {"weight": weight} if data.weighted or not weight else {}
         if labels:
-            yield {"id": id_, **labels, **({"weight": weight} if data.weighted or not weight else {})}
+            yield {"id": ids[row], **labels, **extra, **({REVIEW_WEIGHT: 0} if chosen[row] and not weight else {})}
 
 
 def _feedback(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:

@@ -1,14 +1,17 @@
 """Sending dead letters back to the input, each once, after their cause has been fixed."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from aiokafka import TopicPartition
 
 from calibrant_models.bundle import load_bundle
 from calibrant_models.errors import UserError
+from calibrant_models.reports.status import Status
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.codecs.records import FIRST_OFFSET, Origin, Record, first_offset, origin_of
@@ -18,12 +21,14 @@ from calibrant_stream.kafka.cluster import Cluster, Offsets
 from calibrant_stream.kafka.topics import Topic, partitions_of, prepare_topics
 
 BATCH_RECORDS = 1000
+Place = tuple[int, int]  # in the input: a partition, and the offset at which a record first came
 
 
 @dataclass
 class Redriven:
     sent: int = 0
     superseded: int = 0  # a later version of the report has come since
+    deleted: int = 0
     incomplete: int = 0  # cut to fit its topic, or not from this input
 
 
@@ -49,23 +54,29 @@ async def _redrive(config: Config) -> Redriven:
                 await asyncio.sleep(0.1)
             ends, committed = await cluster.ends(partitions, stable=True), await cluster.committed(group, partitions)
             starts = {at: committed[at].offset if at in committed else 0 for at in partitions}
-            superseded = await _superseded(config, cluster, narratives, starts, ends)
+            followed = await _what_followed(config, cluster, narratives, starts, ends)
+
+            async def send(value: bytes | None, key: bytes | None, place: Place) -> Any:
+                headers = [(FIRST_OFFSET, b"%d" % place[1])]
+                return await producer.send(narratives.name, value, key, place[0], headers=headers)
+
             async for at, letters in _read(kafka, starts, ends):
                 async with producer.transaction():
                     deliveries = []
                     for letter in letters:
                         if not (origin := _whole(letter, narratives)):
                             done.incomplete += 1
-                        elif (origin.partition, origin.offset) in superseded:
-                            done.superseded += 1
+                        elif (since := followed.get(_place(origin))) and since.status != Status.PLACEHOLDER:
+                            done.deleted += since.status == Status.DELETED
+                            done.superseded += since.status != Status.DELETED
                         else:
-                            headers = [(FIRST_OFFSET, b"%d" % origin.offset)]
-                            deliveries.append(
-                                await producer.send(
-                                    narratives.name, letter.value, origin.key, origin.partition, headers=headers
-                                )
-                            )
-                    done.sent += len(await asyncio.gather(*deliveries))
+                            done.sent += 1
+                            deliveries.append(await send(letter.value, origin.key, _place(origin)))
+                            if since:  # or the letter's fields would take the place of its later ones
+                                update = since.record
+                                place = update.partition, first_offset(update)
+                                deliveries.append(await send(update.value, update.key, place))
+                    await asyncio.gather(*deliveries)
                     await producer.send_offsets_to_transaction({at: letters[-1].offset + 1}, group)
     return done
 
@@ -76,32 +87,76 @@ def _whole(letter: Record, narratives: Topic) -> Origin | None:
     return origin if origin and ours and not origin.cut else None
 
 
-async def _superseded(
+class _Event(NamedTuple):
+    """A record of the input that is about a report."""
+
+    record: Record
+    status: Status  # OK for any that is neither a deletion nor a placeholder
+
+    def follows(self, letter: Origin, sent_ms: int) -> bool:
+        """Only a deletion counts from another partition, where times are all that there is to go by."""
+        if self.record.partition == letter.partition:
+            return first_offset(self.record) > letter.offset
+        return self.status == Status.DELETED and self.record.timestamp >= sent_ms
+
+
+async def _what_followed(
     config: Config, cluster: Cluster, narratives: Topic, starts: Offsets, ends: Offsets
-) -> set[tuple[int, int]]:
-    """The letters' places in the input, for those that would now replace a later amendment."""
+) -> dict[Place, _Event]:
+    """For each letter that would now undo something: the last deletion or amendment since, or else placeholder."""
     bundle, decoder = load_bundle(config.bundle), Decoder(config.kafka, "narratives")
-    if bundle.schema.columns.version:  # then the order of arrival does not decide
-        return set()
     reader, is_placeholder = NarrativeReader(bundle.card(), config.scorer), bundle.reader().is_placeholder
 
-    async def ids(records: list[Record]) -> list[tuple[Record, str]]:
+    async def events(records: list[Record]) -> list[tuple[str, _Event]]:
         await asyncio.to_thread(decoder.prepare, values := [record.value for record in records])
-        reports, rows, _ = reader.read(values, decoder)
-        each = zip(rows, reports.ids, reports.texts, strict=True)
-        return [(records[row], id_) for row, id_, text in each if not is_placeholder(text)]
+        reports, rows, _ = reader.read(values, decoder, [record.key for record in records])
+        statuses = [Status.PLACEHOLDER if is_placeholder(text) else Status.OK for text in reports.texts]
+        return [
+            (id_, _Event(records[row], Status.DELETED if at in reports.deleted else statuses[at]))
+            for at, (id_, row) in enumerate(zip(reports.ids, rows, strict=True))
+        ]
 
-    waiting: dict[tuple[int, int], str] = {}
+    waiting: dict[str, list[tuple[Origin, Status]]] = defaultdict(list)
     async for _, letters in _read(config.kafka, starts, ends):
-        whole = ((_whole(letter, narratives), id_) for letter, id_ in await ids(letters))
-        waiting |= {(origin.partition, origin.offset): id_ for origin, id_ in whole if origin}
-    firsts = {TopicPartition(narratives.name, number): offset for number, offset in sorted(waiting, reverse=True)}
-    latest = {(partition, id_): -1 for (partition, _), id_ in waiting.items()}
-    async for at, records in _read(config.kafka, firsts, await cluster.ends(firsts, stable=True)):
-        for record, id_ in await ids([each for each in records if (at.partition, first_offset(each)) not in waiting]):
-            if (at.partition, id_) in latest:
-                latest[at.partition, id_] = max(latest[at.partition, id_], first_offset(record))
-    return {(partition, offset) for (partition, offset), id_ in waiting.items() if latest[partition, id_] > offset}
+        for id_, (letter, status) in await events(letters):
+            if origin := _whole(letter, narratives):
+                waiting[id_].append((origin, status))
+    places = {_place(origin) for own in waiting.values() for origin, _ in own}
+    sent_ms, later = dict.fromkeys(places, 0), defaultdict(list)  # 0 if Kafka no longer has the record
+    async for at, records in _read(config.kafka, *await _stretch(cluster, narratives, places)):
+        sent_ms |= {place: each.timestamp for each in records if (place := (at.partition, each.offset)) in places}
+        for id_, event in await events([each for each in records if (at.partition, first_offset(each)) not in places]):
+            if id_ in waiting:
+                later[id_].append(event)
+    found = {}
+    for id_, own in waiting.items():
+        for origin, status in own:
+            # Where reports have versions, only for a deletion does the order of arrival decide.
+            by_order = status == Status.DELETED or not bundle.schema.columns.version
+            since = [each for each in later[id_] if each.follows(origin, sent_ms[_place(origin)])]
+            if since := [each for each in since if by_order or each.status == Status.DELETED]:
+                found[_place(origin)] = max(
+                    since, key=lambda e: (e.status != Status.PLACEHOLDER, first_offset(e.record))
+                )
+    return found
+
+
+def _place(origin: Origin) -> Place:
+    return origin.partition, origin.offset
+
+
+async def _stretch(cluster: Cluster, narratives: Topic, places: set[Place]) -> tuple[Offsets, Offsets]:
+    """The starts and ends of what came to the input from the first of these records on."""
+    firsts = {TopicPartition(narratives.name, number): offset for number, offset in sorted(places, reverse=True)}
+    if not firsts:
+        return {}, {}
+    entries = [await cluster.stored_at(at, offset) for at, offset in firsts.items()]
+    began_ms = min(entry.timestamp if entry else 0 for entry in entries)
+    ends = await cluster.ends(partitions_of(narratives), stable=True)
+    starts = {at: await cluster.first_after(at, max(began_ms, 1) - 1) for at in ends}
+    return {
+        at: min(firsts.get(at, end), end if starts[at] is None else starts[at] or 0) for at, end in ends.items()
+    }, ends
 
 
 async def _read(kafka: Kafka, starts: Offsets, ends: Offsets) -> AsyncIterator[tuple[TopicPartition, list[Record]]]:

@@ -1,21 +1,31 @@
 """Objects in Amazon S3, or in a store that speaks its protocol. The endpoint and credentials are AWS's usual ones."""
 
+import random
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from calibrant_models.errors import UserError, require_extra
 
-CONFLICT_TRIES = 20
+# Another write to that name is under way; or has just been made, and Cloudflare R2 takes one a second.
+BUSY_S, BUSY_TRIES = {409: 0.05, 429: 1.0}, 20
 ABSENT = ("NoSuchKey", "404")
-TRANSIENT_CODES = ("ExpiredToken", "RequestTimeout")
 
 
 class StoreUnavailable(ConnectionError):
     """For now."""
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """For a command, which ends on an outage that a role would wait out."""
+    try:
+        yield
+    except StoreUnavailable as outage:
+        raise UserError(f"S3 is unavailable: {outage}. Check AWS_ENDPOINT_URL and your network.") from None
 
 
 class Bucket:
@@ -28,35 +38,16 @@ class Bucket:
 
         self.url = url.rstrip("/")
         self._bucket, _, self._prefix = self.url.removeprefix("s3://").partition("/")
-        # Many stores know nothing of the checksums that boto3 otherwise adds.
-        settings = Config(
-            connect_timeout=5,
-            read_timeout=20,
-            retries={"mode": "standard"},
-            max_pool_connections=16,
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
+        settings = Config(connect_timeout=5, read_timeout=20, retries={"mode": "standard"}, max_pool_connections=16)
         with self._asking():
             self._client = boto3.session.Session().client("s3", config=settings)
 
     def put(self, name: str, content: bytes) -> None:
-        with self._asking():
-            self._client.put_object(**self._at(name), Body=content)
+        self._write(self._client.put_object, name, Body=content)
 
     def put_if_absent(self, name: str, content: bytes) -> bool:
         """What the store says. If its first answer was lost, it may deny a write that it took."""
-        with self._asking():
-            for _ in range(CONFLICT_TRIES):
-                try:
-                    return bool(self._client.put_object(**self._at(name), Body=content, IfNoneMatch="*"))
-                except self._client.exceptions.ClientError as error:
-                    if (status := _status(error)) == 412:
-                        return False
-                    if status != 409:  # another write to that name is under way
-                        raise
-                time.sleep(0.05)
-        raise StoreUnavailable(f"{self.url} keeps answering 409 to a conditional write")
+        return self._write(self._client.put_object, name, Body=content, IfNoneMatch="*")
 
     def get(self, name: str) -> bytes | None:
         with self._asking():
@@ -74,8 +65,7 @@ class Bucket:
             return {each["Key"].removeprefix(own): each["LastModified"].timestamp() for each in found}
 
     def delete(self, name: str) -> None:
-        with self._asking():
-            self._client.delete_object(**self._at(name))
+        self._write(self._client.delete_object, name)
 
     def download(self, name: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,6 +78,21 @@ class Bucket:
         with self._asking(), path.open("rb") as file:
             self._client.upload_fileobj(file, **self._at(name))
 
+    def _write(self, request: Callable[..., object], name: str, **arguments: object) -> bool:
+        """False if its condition does not hold."""
+        with self._asking():
+            for _ in range(BUSY_TRIES):
+                try:
+                    request(**self._at(name), **arguments)
+                    return True
+                except self._client.exceptions.ClientError as error:
+                    if (status := _status(error)) == 412:
+                        return False
+                    if status not in BUSY_S:
+                        raise
+                time.sleep(BUSY_S[status] * random.uniform(1, 1.5))
+        raise StoreUnavailable(f"{self.url} keeps answering {status} to a write")
+
     def _at(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": "/".join(filter(None, [self._prefix, name]))}
 
@@ -96,23 +101,25 @@ class Bucket:
         from botocore import exceptions
 
         remedy = "Check the bucket, AWS_ENDPOINT_URL, and your AWS credentials and permissions."
+        damaged = exceptions.IncompleteReadError, exceptions.FlexibleChecksumError  # on its way
         try:
             yield
         except exceptions.ClientError as error:
             code = error.response.get("Error", {}).get("Code")
             if code in ABSENT:
                 raise FileNotFoundError(2, "No such object", self.url) from None
-            if (
-                (_status(error) >= 500 and code != "NotImplemented")
-                or code in TRANSIENT_CODES
-                or _status(error) in (408, 429)
-            ):
+            status = _status(error)
+            if (status >= 500 and code != "NotImplemented") or code == "RequestTimeout" or status in (408, 429):
                 raise StoreUnavailable(f"{self.url} answers {code}") from None
+            if code in ("ExpiredToken", "TokenRefreshRequired"):
+                remedy = "Your AWS login has expired. Renew it, and start again."
             raise UserError(f"{self.url} answers {code}. {remedy}") from None
-        except (exceptions.NoCredentialsError, exceptions.ParamValidationError, exceptions.ProfileNotFound) as error:
-            raise UserError(f"Cannot use {self.url}: {str(error).splitlines()[0]}. {remedy}") from None
-        except exceptions.BotoCoreError as error:
+        except (exceptions.ConnectionError, exceptions.HTTPClientError, *damaged) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise UserError(f"The certificate of {self.url} is not trusted. Set AWS_CA_BUNDLE.") from None
             raise StoreUnavailable(f"cannot reach {self.url} ({type(error).__name__})") from None
+        except exceptions.BotoCoreError as error:  # all the rest are about settings and logins, and waiting mends none
+            raise UserError(f"Cannot use {self.url}: {str(error).splitlines()[0].rstrip('.')}. {remedy}") from None
 
 
 def _status(error: Any) -> int:

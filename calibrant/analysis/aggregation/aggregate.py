@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from calibrant.analysis.aggregation.doubts import Doubts
 from calibrant.analysis.aggregation.estimates import ASSUMED_CALIBRATION_ROWS, Estimate, with_labels
+from calibrant.analysis.aggregation.files import read_steadily
 from calibrant.analysis.aggregation.labels import JoinedLabels
 from calibrant.analysis.aggregation.sources import Scored, open_scored
 from calibrant.analysis.aggregation.sums import AMOUNT, COUNT, Group, Key, keep_latest, sum_groups, unevenness
@@ -61,12 +62,29 @@ def aggregate(
 
     `amount` is a column to total.
     """
-    figures = FIGURES | (AMOUNT_FIGURES if amount else {})
+    figures = _figures(amount)
     if len(set(map(name_key, [*by, *figures]))) < len(by) + len(figures):
         raise UserError(f"--by {' '.join(by)} names a column twice, or one of the output's own: {', '.join(figures)}.")
+
+    def add_up(source: TableSource, files: list[Path]) -> Aggregate:
+        return _add_up(source, files, by, labels, weight, cards, time_zone, amount)
+
+    return read_steadily(source, add_up)
+
+
+def _add_up(
+    source: TableSource,
+    files: list[Path],
+    by: Sequence[str],
+    labels: TableSource | None,
+    weight: str | None,
+    cards: Sequence[Card],
+    time_zone: str,
+    amount: str | None,
+) -> Aggregate:
     with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch, _connect(scratch, time_zone) as db:
-        scored = open_scored(db, source, by, weight, amount, cards, Path(scratch))
-        keys, notes = [f"k{at}" for at in range(len(by))], keep_latest(db, source, scored)
+        scored = open_scored(db, source, files, by, weight, amount, cards, Path(scratch))
+        notes = keep_latest(db, source, scored, keys := [f"k{at}" for at in range(len(by))])
         key_types = db.sql(f"SELECT {', '.join([*keys, 'ok'])} FROM scored LIMIT 0").to_arrow_table().schema.types
         counts = sum_groups(db, keys, len(scored.quantities), COUNT)
         joined = JoinedLabels(db, scored, list(counts), key_types, labels) if labels else None
@@ -80,8 +98,12 @@ def aggregate(
                 notes.append(f"Reports with a blank {amount!r}: {blanks:,}. They are counted, and add nothing to sums.")
     unscored = find_unscored(rows, by, amount, shares)
     notes += [*(joined.notes if joined else ()), *_bundle_notes(scored, counts), *filter(None, [unscored.note])]
-    table = pa.Table.from_pylist(rows, pa.schema([*zip(by, key_types, strict=False), *figures.items()]))
+    table = pa.Table.from_pylist(rows, pa.schema([*zip(by, key_types, strict=False), *_figures(amount).items()]))
     return Aggregate(table, notes, amount, unscored)
+
+
+def _figures(amount: str | None) -> dict[str, pa.DataType]:
+    return FIGURES | (AMOUNT_FIGURES if amount else {})
 
 
 def _connect(scratch: str, time_zone: str) -> duckdb.DuckDBPyConnection:
@@ -168,7 +190,8 @@ def _bundle_notes(scored: Scored, groups: dict[Key, Group]) -> Iterator[str]:
     if unknown := bundles - scored.cards.keys():
         yield (
             f"The file does not say how bundle {', '.join(sorted(unknown))} was calibrated, so its intervals assume "
-            f"only {ASSUMED_CALIBRATION_ROWS} calibration rows. Pass it as --bundle, or keep its .card.json file."
+            f"only {ASSUMED_CALIBRATION_ROWS} calibration rows. Pass it as --bundle, or keep "
+            f"{'the file in the folder of its sink' if unknown <= scored.weights.keys() else 'its .card.json file'}."
         )
-        if not scored.weight:
+        if not scored.weight and unknown - scored.weights.keys():
             yield "Every report counts equally. If that bundle has sampling weights, name them with --weight."

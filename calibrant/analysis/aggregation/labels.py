@@ -32,6 +32,11 @@ class JoinedLabels:
         key_types: Sequence[pa.DataType],
         source: TableSource,
     ) -> None:
+        if scored.weights and not scored.cards:
+            raise UserError(
+                f"Only the bundle can say how to read {source.path}, as the files have left their sink's folder. "
+                "Give it as --bundle."
+            )
         schema = _label_schema(scored)
         table = ReportTable(source, schema.columns, version_of(schema.columns), need_text=False, need_time=False)
         table.require_ids()

@@ -15,20 +15,17 @@ import duckdb
 
 from calibrant.analysis.aggregation.amounts import define_amounts
 from calibrant.analysis.aggregation.columns import Quantity, find_quantities, kept_types, to_parquet
-from calibrant.tables.parquet import parquet_files, parquet_schema
+from calibrant.analysis.aggregation.files import NOT_SCORED, backfill_cards, card_in, sink_above
+from calibrant.tables.parquet import parquet_schema
 from calibrant.tables.source import FileSource
 from calibrant_models.card import (
-    BACKFILL_CARD,
     CALIBRATED,
-    CARDS_KEY,
-    FORMAT,
-    FORMAT_KEY,
-    ROWS_OF_KEY,
     WEIGHT_COLUMN,
     Card,
     card_beside,
     may_be_weight,
     read_card,
+    read_footer,
 )
 from calibrant_models.errors import UserError
 from calibrant_models.identity import name_key
@@ -36,19 +33,19 @@ from calibrant_models.reports.cells import WHOLE_ID, is_missing, parse_text
 from calibrant_models.reports.parser import VERSION
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.table import Table
-from calibrant_models.stored import check_format
 
 PERIODS = {"year": "year(time)", "month": "strftime(time, '%Y-%m')"}
-NOT_SCORED = "Give a file that `calibrant score` wrote, or the sink's folder."
 
 
 @dataclass(frozen=True)
 class Scored:
     quantities: list[Quantity]
     cards: dict[str, Card]
+    weights: dict[str, str | None]  # each bundle's column of them, which a file may give without its card
     weight: str | None
     numbered_tables: int  # how many tables have ids of their own, as row numbers are
     unordered: bool  # rows of one run have the same `scored_at`
+    streamed: bool  # they are in a sink's folder
 
 
 @dataclass(frozen=True)
@@ -64,21 +61,20 @@ class Origin:
 def open_scored(
     db: duckdb.DuckDBPyConnection,
     source: TableSource,
+    files: list[Path],
     by: Sequence[str],
     weight: str | None,
     amount: str | None,
     cards: Sequence[Card],
     scratch: Path,
 ) -> Scored:
-    files = _parquet_files(source.path)
-    embedded, origins = _read_metadata(files)
-    backfills = [path for path in sorted(source.path.rglob(f"{BACKFILL_CARD}/part-*")) if path.stat().st_size]
-    known = {
-        card.bundle: card for card in (*embedded, *(read_card(each.read_bytes(), each) for each in backfills), *cards)
-    }
+    embedded, weights, origins = _read_footers(files)
+    sink, backfills = sink_above(source.path), backfill_cards(source.path)
+    beside = [*backfills, *(path for bundle in sorted(weights) if sink and (path := card_in(sink, bundle)))]
+    known = {card.bundle: card for card in (*embedded, *(read_card(p.read_bytes(), p) for p in beside), *cards)}
     table = Table(FileSource(files[0]) if files else replace(source, time_format=None), ["id", "status"])
     if len({frozenset(origin.columns) for origin in origins}) > 1:
-        if not known:
+        if not known and not weights:
             raise UserError(f"The files in {source.path} have different columns. Aggregate them apart.")
         table.names = list(dict.fromkeys(name for origin in origins for name in origin.columns))
     own = {name: table.require(name, NOT_SCORED) for name in ("id", "bundle", "scored_at", "status")}
@@ -90,7 +86,8 @@ def open_scored(
         raise UserError(f"{source.path} has no column that ends in {CALIBRATED}. {NOT_SCORED}")
     if version := table.find(VERSION):
         own["version"] = version
-    if weight := _weight_column(table, known, amount) if weight is None else weight:
+    every = weights | {bundle: card.spec.columns.weight for bundle, card in known.items()}
+    if weight := _weight_column(table, every, amount) if weight is None else weight:
         own["w"] = table.require(weight, "It holds the sampling weights.")
     if amount:
         own["amount"] = table.require(
@@ -122,13 +119,14 @@ def open_scored(
             f"No report in {source.path} has a time, so none has a {periods[0]}. "
             "Name its column as `time` in the schema."
         )
-    return Scored(quantities, known, weight, len({origin.rows_of for origin in origins}), bool(backfills))
+    tables = len({origin.rows_of for origin in origins})
+    return Scored(quantities, known, every, weight, tables, bool(backfills), sink is not None)
 
 
-def _weight_column(table: Table, cards: dict[str, Card], amount: str | None) -> str | None:
-    """What the cards say, or else the file, which agrees with them: everyone gets the same totals."""
-    if cards:
-        if len(names := {card.spec.columns.weight for card in cards.values()}) > 1:
+def _weight_column(table: Table, weights: dict[str, str | None], amount: str | None) -> str | None:
+    """What the bundles say, or else the file, which agrees with them: everyone gets the same totals."""
+    if weights:
+        if len(names := set(weights.values())) > 1:
             raise UserError(
                 "These scores come from bundles with different sampling weights. Give --weight or --unweighted."
             )
@@ -155,27 +153,16 @@ def _holds_fractions(table: Table, column: str) -> bool:
     return bool(written) and all(re.fullmatch(r"\d+[.,]\d+", cell) for cell in written) and column != VERSION
 
 
-def _parquet_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path] if path.suffix.lower() == ".parquet" and path.is_file() else []
-    if not (files := parquet_files(path)):
-        raise UserError(f"{path} holds no Parquet files. {NOT_SCORED}")
-    return files
-
-
-def _read_metadata(files: list[Path]) -> tuple[list[Card], dict[Origin, list[Path]]]:
-    lines: set[bytes] = set()
-    origins = defaultdict(list)
+def _read_footers(files: list[Path]) -> tuple[list[Card], dict[str, str | None], dict[Origin, list[Path]]]:
+    """The cards in the files, each bundle's sampling weights, and the files of each origin."""
+    cards, weights, origins = set(), {}, defaultdict(list)
     for file in files:
         schema = parquet_schema(file)
-        metadata, columns = schema.metadata or {}, tuple(part.name for each in schema for part in each.flatten())
-        version = int(metadata.get(FORMAT_KEY, FORMAT))
-        check_format(file, version, FORMAT)
-        lines.update(filter(None, metadata.get(CARDS_KEY, b"").split(b"\n")))
-        origins[Origin(metadata.get(ROWS_OF_KEY), version, columns, frozenset(columns) - set(schema.names))].append(
-            file
-        )
-    return list(map(Card.model_validate_json, sorted(lines))), origins
+        footer, columns = read_footer(schema.metadata, file), tuple(part.name for f in schema for part in f.flatten())
+        cards.update(footer.cards)
+        weights |= footer.weights
+        origins[Origin(footer.rows_of, footer.format, columns, frozenset(columns) - set(schema.names))].append(file)
+    return list(map(Card.model_validate_json, sorted(cards))), weights, origins
 
 
 def _read_files(

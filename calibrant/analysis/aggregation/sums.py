@@ -8,7 +8,7 @@ import duckdb
 from calibrant.analysis.aggregation.estimates import Sums
 from calibrant.analysis.aggregation.sources import Scored
 from calibrant_models.errors import UserError
-from calibrant_models.identity import LATEST_FIRST
+from calibrant_models.identity import latest_in_sql
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.status import STATUS_NAMES
 
@@ -74,23 +74,23 @@ class Group:
         return Size(sum(each.net for each in sizes), sum(each.gross for each in sizes))
 
 
-def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> list[str]:
-    """Define `latest`: each id's latest version. Only repeated ids are sorted."""
+def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored, keys: list[str]) -> list[str]:
+    """Define `latest`: each report as it now stands. Only repeated ids are sorted."""
     _check(db, source, scored)
     db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
-    db.execute(
-        f"""CREATE VIEW latest AS
-        SELECT * FROM scored ANTI JOIN repeated USING (id)
-        UNION ALL
-        SELECT * FROM scored SEMI JOIN repeated USING (id)
-        QUALIFY row_number() OVER (PARTITION BY id ORDER BY {LATEST_FIRST}) = 1"""
-    )
-    if not (source.path / ".ledger").is_dir():  # a scorer's times follow its records, even after its clock has jumped
+    amended = latest_in_sql("scored SEMI JOIN repeated USING (id)", [*keys, "a"])
+    single = "SELECT * FROM scored ANTI JOIN repeated USING (id) WHERE status != 'deleted'"
+    [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
+    db.execute(f"CREATE VIEW latest AS {single}" + (f" UNION ALL ({amended})" if extra else ""))
+    if not extra:
+        return []
+    if not scored.streamed:  # a scorer's times follow its records, even after its clock has jumped
         _check_clocks(db, source)
     if scored.unordered:
         _check_ties(db, source)
-    [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
-    return [f"Only the latest scoring of each id counts, which leaves out {extra:,} of the rows."] if extra else []
+    [(deleted,)] = db.sql("SELECT count(*) FROM repeated ANTI JOIN latest USING (id)").fetchall()
+    note = f"Only the latest scoring of each id counts, which leaves out {extra:,} of the rows."
+    return [note, *([f"Reports that were deleted count nowhere: {deleted:,}."] if deleted else [])]
 
 
 def _check_ties(db: duckdb.DuckDBPyConnection, source: TableSource) -> None:

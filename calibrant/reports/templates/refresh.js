@@ -28,11 +28,17 @@ async function refresh() {
     if (!reply.ok) throw new Error(reply.status);
     const page = new DOMParser().parseFromString(await reply.text(), "text/html");
     document.title = page.title;
-    updateChildren(document.querySelector("main"), page.querySelector("main"));
+    update(document.querySelector("main"), page.querySelector("main"));
   } catch {
     const state = document.getElementById("state");
     document.title = state.textContent = "The monitor is not answering";
     state.className = "banner bad";
+    document.getElementById("detail").textContent = "The rest of this page is as it last was.";
+    document.querySelector("main").className = "stale";
+    for (const tile of document.querySelectorAll("#roles > div")) {
+      tile.querySelector("b").textContent = "–";
+      Object.assign(tile.querySelector("span"), { textContent: "unknown", className: "warn" });
+    }
   }
   setTimeout(refresh, 3000);
 }

@@ -48,15 +48,12 @@ def uncalibrated(z: Floats) -> Floats:
     return affine_probabilities(np.ascontiguousarray(z, np.float64), np.ones(width), np.zeros(width))
 
 
-class Calibration(Stored):
+class FullMap(Stored):
+    """All that turns a variable's logits into its probabilities."""
+
     map: Map = Field(discriminator="method")
     eta: float | None  # CORD's scalar; None where CORD is off
     limits: Limits | None = None  # None for a method that was asked for by name
-    interval: Interval | None  # binary variables only
-    shared_error: FloatArray
-    rows: int
-    comparison: dict[str, float]  # the cross-validated log loss of each method tried
-    notes: tuple[str, ...]
 
     def apply(self, logits: Floats) -> Floats:
         z = np.ascontiguousarray(logits, np.float64)
@@ -65,3 +62,13 @@ class Calibration(Stored):
 
     def limited(self, p: Floats) -> Floats:
         return p if self.limits is None else self.limits.apply(p)
+
+
+class Calibration(FullMap):
+    """With what was learnt in fitting it."""
+
+    interval: Interval | None  # binary variables only
+    shared_error: FloatArray
+    rows: int
+    comparison: dict[str, float]  # the cross-validated log loss of each method tried
+    notes: tuple[str, ...]

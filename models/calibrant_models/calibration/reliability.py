@@ -83,9 +83,9 @@ def top_label(p: Floats, codes: Ints, feedback: Bools | None = None) -> tuple[Fl
     return p[np.arange(len(p)), judged], (judged == codes).astype(np.float64)
 
 
-def wilson(rate: Floats, n: Floats) -> tuple[Floats, Floats]:
-    """Wilson's 90% interval for a proportion."""
-    rate, pull = np.clip(rate, 0, 1), Z90**2 / n
+def wilson(rate: Floats, n: Floats, z: float = Z90) -> tuple[Floats, Floats]:
+    """Wilson's interval for a proportion, by default at 90%."""
+    rate, pull = np.clip(rate, 0, 1), z**2 / n
     centre = (rate + pull / 2) / (1 + pull)
     half = np.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
     return np.clip(centre - half, 0, rate), np.clip(centre + half, rate, 1)

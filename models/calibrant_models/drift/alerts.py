@@ -1,9 +1,11 @@
 """Wording, raising and clearing alerts. Each goes into the outbox in the transaction that caused it."""
 
 import hashlib
+import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 
@@ -13,7 +15,12 @@ from calibrant_models.drift.store import Alert, Store
 from calibrant_models.drift.windows import WindowFigures
 from calibrant_models.schema import Variable
 
-KINDS = ("calibration", "scores", "gap")
+KINDS = ("calibration", "scores", "labels", "gap")
+CLASSES_NAMED = 3
+Severity = Literal["warning", "error"]
+# The size from which an alert is an error: a gap in probability, or a share of records. A mere change of the scores
+# may be a real change on the roads, so it is never one.
+ERROR_FROM = {"calibration": 0.05, "unscored": 0.5, "dead_letters": 0.5, "labels": 0.5, "gap": 0.0}
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,11 @@ class Finding:
     records: int
     labels: int
     seq: int
+    size: float = 0
+
+    @property
+    def severity(self) -> Severity:
+        return _severity(self.signal, self.size)
 
 
 def kind_of(signal: str) -> str:
@@ -39,9 +51,27 @@ def raise_alert(store: Store, finding: Finding, id_: str | None = None) -> None:
     _record(store, finding, id_, id_)
 
 
+def escalate(store: Store, alert: Alert, finding: Finding) -> None:
+    """Raise a warning again as an error, if that is what it has become."""
+    if (severity_of(store, alert), finding.severity) == ("warning", "error"):
+        store.note(f"severity of {alert.id}", "error")
+        _record(store, replace(finding, bundle=alert.bundle), alert_id(alert.id, "error"), alert.id)
+
+
+def severity_of(store: Store, alert: Alert) -> Severity:
+    """Of an alert that was raised. One from release 0.2.0 has only its figures."""
+    told = alert.content
+    size = told["ece"] - told["ece_noise_floor"] if "ece" in told else told.get("share", 0)
+    return store.recall(f"severity of {alert.id}") or told.get("severity") or _severity(alert.signal, size)
+
+
+def _severity(signal: str, size: float) -> Severity:
+    return "error" if size >= ERROR_FROM.get(signal, math.inf) else "warning"
+
+
 def clear_alert(store: Store, alert: Alert, finding: Finding) -> None:
     store.close_alert(alert)
-    _record(store, replace(finding, bundle=alert.bundle), alert_id(alert.id, "cleared"), alert.id)
+    _record(store, replace(finding, bundle=alert.bundle), alert_id(alert.id, "cleared"), alert.id, cleared=True)
 
 
 def alert_id(*parts: object) -> str:
@@ -64,12 +94,18 @@ def describe_change(name: str, variable: Variable, change: Change) -> tuple[str,
     return story, figures | {"class": outcome}
 
 
+def describe_lacking(classes: Counter[str]) -> str:
+    named = ", ".join(f"{name!r} ({count:,})" for name, count in classes.most_common(CLASSES_NAMED))
+    return f"; {classes.total():,} of them name a class that the bundle lacks: {named}" if classes else ""
+
+
 def describe_window(figures: WindowFigures) -> str:
     return f"the window's ECE is {figures.ece:.3f} against a noise floor of {figures.ece_noise_floor:.3f}"
 
 
-def _record(store: Store, finding: Finding, id_: str, episode: str) -> None:
-    now, raised = datetime.now(UTC), id_ == episode
+def _record(store: Store, finding: Finding, id_: str, episode: str, *, cleared: bool = False) -> None:
+    """Only an episode's first record is open in the store."""
+    now, first = datetime.now(UTC), id_ == episode
     alert = {
         "id": id_,
         "episode": episode,
@@ -78,7 +114,8 @@ def _record(store: Store, finding: Finding, id_: str, episode: str) -> None:
         "variable": finding.variable,
         "kind": kind_of(finding.signal),
         "signal": finding.signal,
-        "state": "raised" if raised else "cleared",
+        "state": "cleared" if cleared else "raised",
+        "severity": "info" if cleared else finding.severity,
         "message": finding.message,
         "records": finding.records,
         "labels": finding.labels,
@@ -86,5 +123,5 @@ def _record(store: Store, finding: Finding, id_: str, episode: str) -> None:
     }
     content = orjson.dumps(alert, option=orjson.OPT_UTC_Z | orjson.OPT_SERIALIZE_NUMPY)
     store.add_alert(
-        Alert(id_, finding.signal, finding.variable, finding.bundle, raised, finding.seq, now.timestamp(), content)
+        Alert(id_, finding.signal, finding.variable, finding.bundle, first, finding.seq, now.timestamp(), content)
     )

@@ -8,8 +8,10 @@ import numpy as np
 
 from calibrant_kernels.arrays import Floats
 from calibrant_kernels.detectors import RIVAL_SLOPES, first_alarm, log_evidence
+from calibrant_models.calibration.reliability import wilson
 
 BANDS = ((0, 1), (0, 0.1), (0, 0.5), (0.5, 0.9), (0.5, 1), (0.9, 1))
+SURE_Z = 2.58  # high, as a change is reckoned from where the labels were least lucky
 CLEARING_EVIDENCE = 1.0  # the log e over a window that no rival may pass, if it is to count as healthy
 
 
@@ -37,6 +39,12 @@ class Change:
     rows: int  # in that band
     forecast: float
     observed: float
+
+    @property
+    def least_error(self) -> float:
+        """The gap over all those labels, less what luck may have added: by the near end of a Wilson interval."""
+        [low], [high] = wilson(np.array([self.observed]), np.array([self.rows]), SURE_Z)
+        return float(max(low - self.forecast, self.forecast - high, 0)) * self.rows / self.labels
 
 
 class CalibrationDetector:
@@ -93,8 +101,8 @@ def _evidence(forecasts: Forecasts) -> Floats:
     return np.hstack([log_evidence(p, np.nan_to_num(hit), forecasts.stakes * ~np.isnan(hit)) for p, hit in columns])
 
 
-class DeadLetterDetector:
-    """Are dead letters a large share of the input?
+class ShareDetector:
+    """Are bad records, such as dead letters, a large share of the input?
 
     The share is read from how close together they lay in one partition, so that a backlog cannot distort it.
     """
@@ -103,7 +111,7 @@ class DeadLetterDetector:
         self.share, self.enough, self.recent = share, max(round(share * window), 2), list(recent)
 
     def update(self, offset: int) -> int | None:
-        """The number of records among which the last `enough` dead letters lay, if that is alarmingly few."""
+        """The number of records among which the last `enough` bad ones lay, if that is alarmingly few."""
         self.recent = [*self.recent[1 - self.enough :], offset]
         span = offset - self.recent[0] + 1
         return span if len(self.recent) == self.enough and 0 < span <= self.enough / self.share else None

@@ -3,23 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import orjson
-
-from calibrant_models.drift.alerts import describe_window
-from calibrant_models.drift.monitor import Swap, swaps
+from calibrant_models.drift.alerts import Severity, describe_window, severity_of
 from calibrant_models.drift.settings import MonitorSettings
-from calibrant_models.drift.store import Alert, Point, Store
+from calibrant_models.drift.store import Alert, Point, Store, Swap
+from calibrant_models.drift.watches import is_about
 from calibrant_models.drift.windows import WindowFigures, window, window_figures
 
 COUNTS = (
     "records",
     "reports",
     "unscored",
+    "deleted",
     "dead_letters",
     "label_records",
     "matched",
     "labels_expired",
     "labels_of_weight_0",
+    "labels_withdrawn",
     "bad_labels",
     "foreign_records",
 )
@@ -45,6 +45,7 @@ class VariableState:
     name: str
     health: Health
     labels_awaited: int  # before its alert can clear
+    late_labels_count: bool  # towards that, though the alert's bundle scored their reports
     measured: Measured | None
     history: list[Point]  # under every bundle
 
@@ -59,6 +60,8 @@ class Episode:
     ended: float | None
     swaps: list[Swap]  # in between
     size_now: str | None
+    severity: Severity
+    ece_now: float
 
 
 @dataclass(frozen=True)
@@ -69,16 +72,19 @@ class Overview:
     variables: list[VariableState] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)  # the latest first
     swaps: list[Swap] = field(default_factory=list)
+    unscored_in_a_row: int = 0  # of the latest reports
 
     @property
     def open(self) -> list[Episode]:
-        return [episode for episode in self.episodes if not episode.cleared]
+        """The worst first."""
+        found = (episode for episode in self.episodes if not episode.cleared)
+        return sorted(found, key=lambda episode: (episode.severity != "error", -episode.ece_now))
 
 
 def overview(store: Store, settings: MonitorSettings) -> Overview:
-    counts, changes = {name: store.count(name) for name in COUNTS}, swaps(store)
+    counts, changes = {name: store.count(name) for name in COUNTS}, store.swaps()
     counts["unmatched"], counts["unmatched_reports"] = store.unmatched()
-    serving = changes[-1].bundle if changes else store.recall("bundle")
+    serving = store.serving()
     known = [serving, *(swap.bundle for swap in reversed(changes)), *store.bundles()] if serving else []
     measured = {
         (bundle, name): found
@@ -86,20 +92,25 @@ def overview(store: Store, settings: MonitorSettings) -> Overview:
         for name in store.card(bundle).spec.variables
         if (found := _measure(store, bundle, name, settings))
     }
-    names = store.card(serving).spec.variables if serving else ()
-    variables = [_state(store, serving, name, measured.get((serving, name)), settings) for name in names]
+    variables = [
+        _state(store, bundle, name, measured.get((bundle, name)), settings)
+        for bundle in known[:1]
+        for name in store.card(bundle).spec.variables
+    ]
     alerts = store.alerts(PAST_ALERTS_SHOWN)
-    contents = {alert.id: orjson.loads(alert.json) for alert in alerts}
+    contents = {alert.id: alert.content for alert in alerts}
     endings = {contents[alert.id]["episode"]: alert for alert in alerts if contents[alert.id]["state"] == "cleared"}
     episodes = []
     for alert in (alert for alert in reversed(alerts) if alert.open or alert.id in endings):
-        ending, size = endings.get(alert.id), None
-        if alert.open:
-            size = _size_now(store, alert, serving, measured)
+        ending, (size, ece) = endings.get(alert.id), _size_now(store, alert, measured) if alert.open else (None, 0)
         cleared, ended = (contents[ending.id], ending.time) if ending else (None, None)
         between = [swap for swap in changes if alert.time < swap.time < (ended or float("inf"))]
-        episodes.append(Episode(contents[alert.id], cleared, alert.time, ended, between, size))
-    return Overview(serving, counts, list(measured.values()), variables, episodes, changes)
+        episodes.append(
+            Episode(contents[alert.id], cleared, alert.time, ended, between, size, severity_of(store, alert), ece)
+        )
+    return Overview(
+        serving, counts, list(measured.values()), variables, episodes, changes, store.recall("unscored in a row") or 0
+    )
 
 
 def _measure(store: Store, bundle: str, variable: str, settings: MonitorSettings) -> Measured | None:
@@ -113,6 +124,7 @@ def _measure(store: Store, bundle: str, variable: str, settings: MonitorSettings
 def _state(store: Store, bundle: str, name: str, measured: Measured | None, settings: MonitorSettings) -> VariableState:
     standing, awaited = measured.figures.standing if measured else "too few labels to tell", 0
     health: Health
+    late = True
     if not (alerts := store.open_alerts("calibration", name)):
         health = (
             "healthy"
@@ -121,7 +133,7 @@ def _state(store: Store, bundle: str, name: str, measured: Measured | None, sett
             if standing == "above its floor"
             else "too few labels"
         )
-    elif any(alert.bundle == bundle for alert in alerts):
+    elif any(is_about(store, alert, bundle) for alert in alerts):
         health = "drifting"
     else:
         fresh = window(store, bundle, name, settings.window, after=alerts[-1].seq)
@@ -129,13 +141,16 @@ def _state(store: Store, bundle: str, name: str, measured: Measured | None, sett
         awaited += -(store.track(bundle, name).labels + awaited) % settings.check_every
         awaited, figures = awaited or settings.check_every, window_figures(fresh)
         health = "drifting" if figures and figures.standing == "above its floor" else "fix in place"
-    return VariableState(name, health, awaited, measured, store.history(name))
+        late = (old := alerts[-1].bundle) in store.bundles() and store.card(bundle).can_rescore(store.card(old or ""))
+    return VariableState(name, health, awaited, late, measured, store.history(name))
 
 
-def _size_now(store: Store, alert: Alert, serving: str, measured: dict[tuple[str, str], Measured]) -> str | None:
+def _size_now(store: Store, alert: Alert, measured: dict[tuple[str, str], Measured]) -> tuple[str | None, float]:
+    """In words, and as an ECE."""
     if alert.signal != "calibration":
-        story: str | None = store.recall(f"latest of {alert.id}")
-        return story
-    if found := measured.get((serving, alert.variable or "")):
-        return f"{describe_window(found.figures)}, over {found.figures.window:,} labels"
-    return "the serving bundle has no labels yet"
+        return store.recall(f"latest of {alert.id}"), 0
+    serving, name = store.serving() or "", alert.variable or ""
+    unchanged = measured.get((alert.bundle or "", name)) if serving and is_about(store, alert, serving) else None
+    if found := measured.get((serving, name)) or unchanged:
+        return f"{describe_window(found.figures)}, over {found.figures.window:,} labels", found.figures.ece
+    return "the serving bundle has no labels yet", 0

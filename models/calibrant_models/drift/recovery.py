@@ -1,11 +1,14 @@
 """Recalibrating on the logits and labels that the monitor holds. No narrative is needed."""
 
+from collections import Counter
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from calibrant_models.bundle import Bundle
+from calibrant_models.drift.labels import class_codes
 from calibrant_models.drift.store import LAST_SEQ, Store
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.samples import Sample
@@ -47,7 +50,12 @@ def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, list
     row_of = {key: row for row, key in enumerate(blobs)}
     labels = np.full((len(blobs), len(found)), UNKNOWN)
     for column, (name, variable) in enumerate(bundle.schema.variables.items()):
-        answers = np.array([variable.outcomes.index(row.value) for row in found[name]], np.int64)
+        answers = np.array(class_codes(name, variable, values := [row.value for row in found[name]]), np.int64)
+        if lacking := Counter(compress(values, answers == UNKNOWN)):
+            notes.append(
+                f"{lacking.total():,} labels of {name} name a class that the bundle lacks, most often "
+                f"{lacking.most_common(1)[0][0]!r}. They are left out: add it to the schema, and train again."
+            )
         correct = np.array([row.correct != 0 for row in found[name]], bool)
         labels[[row_of[row.id, row.weight] for row in found[name]], column] = feedback_codes(
             answers, correct, binary=variable.binary

@@ -35,7 +35,8 @@ def drift(
         notes.append("The table has no labels, so only score alerts are possible.")
     logits = np.zeros_like(p)  # only recalibration reads them
     order, versions = np.arange(len(p)), data.reports.versions
-    scores = Scores(model.card, data.reports.unique_ids, order, p, logits, weights, versions, encoded.placeholders)
+    marks = encoded.placeholders, np.zeros(len(p), bool)
+    scores = Scores(model.card, data.reports.unique_ids, order, p, logits, weights, versions, *marks)
     return replay(scores, data.labels, settings), notes
 
 

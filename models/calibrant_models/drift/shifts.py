@@ -10,7 +10,7 @@ from calibrant_kernels.arrays import Floats
 from calibrant_models.card import Card
 from calibrant_models.drift.settings import MonitorSettings
 
-Signal = Literal["calibration", "distribution", "actions", "unscored", "dead_letters", "gap"]
+Signal = Literal["calibration", "distribution", "actions", "unscored", "dead_letters", "labels", "gap"]
 SCORE_TOLERANCE = 0.01  # a smaller move counts for nothing, however crowded the scores are there
 KS_CRITICAL, Z_CRITICAL = 2.23, 3.9  # both at a level of 1 in 10,000
 CALM_SHARE = 2 / 3  # of the threshold, below which an alert clears

@@ -15,21 +15,23 @@ from calibrant_models.reports.cells import plain_id
 from calibrant_models.stored import check_format
 
 Delivery = Literal["published", "posted"]  # to the alerts topic, and to the webhook
-FORMAT = 2
+FORMAT = 3
 OLDEST_SQLITE = (3, 26)
 LAST_SEQ = 2**62
+SWAPS_KEPT = 50
 HISTORY_POINTS = 1000  # for each variable of each bundle
 TABLES = f"""
 BEGIN;
 -- Each id's latest scores, in order of arrival. p (float64) and logits (float32) are null unless it was scored.
+-- `bundle` is null once it is deleted. The last two columns rank its latest record, which may be a placeholder.
 CREATE TABLE reports (
     id TEXT UNIQUE NOT NULL, bundle TEXT, scored_at INT, received REAL, weight REAL, p BLOB, logits BLOB,
-    version REAL
+    version REAL, latest_version REAL, latest_at INT
 );
 -- `correct` is null for a label, and says whether `value` was right for feedback.
 -- `bundle` is set while the label has scores to be judged against; `seq` once, when it first does.
 CREATE TABLE labels (
-    id TEXT, variable TEXT, value TEXT, correct INT, weight REAL, received REAL, bundle TEXT, seq INT,
+    id TEXT, variable TEXT, value TEXT, correct INT, weight REAL, received REAL, bundle TEXT, seq INT, sent REAL,
     PRIMARY KEY (id, variable)
 ) WITHOUT ROWID;
 CREATE INDEX windows ON labels (bundle, variable, seq);
@@ -61,27 +63,41 @@ INSERT INTO counts SELECT 'unscored', count(*) FROM reports WHERE p IS NULL;
 PRAGMA user_version = 2;
 COMMIT;
 """
+FROM_FORMAT_2 = """
+BEGIN;
+ALTER TABLE reports ADD COLUMN latest_version REAL;
+ALTER TABLE reports ADD COLUMN latest_at INT;
+ALTER TABLE labels ADD COLUMN sent REAL;
+PRAGMA user_version = 3;
+COMMIT;
+"""
 # Feedback takes the place of a known class only if it contradicts it: "not head_on" adds nothing to "angle".
 SAVE_LABEL = """
-INSERT INTO labels VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)
+INSERT INTO labels (id, variable, value, correct, weight, sent, received) VALUES (?, ?, ?, ?, ?, ?, ?)
 ON CONFLICT (id, variable) DO UPDATE SET value = excluded.value, correct = excluded.correct, weight = excluded.weight
 WHERE excluded.correct IS NULL OR labels.correct IS 0 OR (excluded.value = labels.value) != excluded.correct
 """
 PAIRS = "labels l JOIN reports r USING (id)"
 PAIR_COLUMNS = "l.id, l.variable, l.bundle, r.bundle, seq, value, correct, coalesce(l.weight, r.weight), r.weight, p"
+# Rows from earlier formats lack what those did not keep. -9e999 is minus infinity.
+REPORT_COLUMNS = """id, bundle, scored_at, received, weight, p, logits, coalesce(version, -9e999),
+    coalesce(latest_version, version, -9e999), coalesce(latest_at, scored_at)"""
+AWAITING = "bundle IS NULL AND NOT EXISTS (SELECT 1 FROM reports r WHERE r.id = labels.id AND r.bundle IS NULL)"
 AMONG_IDS = "IN (SELECT value FROM json_each(?))"
 OF_TRACK = "bundle = ? AND variable = ?"
 
 
 class Report(NamedTuple):
     id: str
-    bundle: str
-    scored_at_us: int
+    bundle: str | None
+    scored_at_us: int  # 0 for a placeholder
     received: float
-    weight: float
+    weight: float | None
     p: bytes | None
     logits: bytes | None
-    version: float | None
+    version: float  # minus infinity if it has none, and for a placeholder
+    latest_version: float
+    latest_at_us: int
 
 
 class Pair(NamedTuple):
@@ -90,13 +106,16 @@ class Pair(NamedTuple):
     id: str
     variable: str
     judged_under: str | None  # the bundle whose window holds the label
-    scored_by: str
+    scored_by: str | None
     seq: int | None
     value: str
     correct: int | None
     weight: float
     report_weight: float
     p: bytes | None
+    logits: bytes | None
+    sent: float | None = None  # these two only while it is being matched
+    scored_at_us: int = 0
 
 
 class LabelledLogits(NamedTuple):
@@ -105,6 +124,11 @@ class LabelledLogits(NamedTuple):
     value: str
     correct: int | None
     logits: bytes
+
+
+class Swap(NamedTuple):
+    time: float
+    bundle: str
 
 
 class Track(NamedTuple):
@@ -134,6 +158,10 @@ class Alert(NamedTuple):
     seq: int
     time: float
     json: bytes
+
+    @property
+    def content(self) -> dict[str, Any]:
+        return dict(orjson.loads(self.json))
 
 
 class UnusableState(UserError):
@@ -175,9 +203,9 @@ class Store:
                     raise EmptyState(f"{path} holds no state of a monitor yet.")
                 self.db.executescript("PRAGMA journal_mode = WAL;" + TABLES)
             check_format(path, version := self.one("PRAGMA user_version"), FORMAT)
-            if version == 1 and not read_only:  # readers use nothing that format 1 lacks
+            if not read_only:  # readers use nothing that earlier formats lack
                 self.db.create_function("plain_id", 1, plain_id)
-                self.db.executescript(FROM_FORMAT_1)
+                self.db.executescript("".join((FROM_FORMAT_1, FROM_FORMAT_2)[version - 1 :]))
             # A power cut may lose the last transactions. They hold the offsets too, so their records come again.
             self.db.executescript(
                 "PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16000; PRAGMA wal_autocheckpoint = 10000"
@@ -239,6 +267,9 @@ class Store:
     def add_card(self, card: Card) -> None:
         if not self.one("SELECT 1 FROM cards WHERE key = ?", card.key):
             self.db.execute("INSERT INTO cards VALUES (?, ?, ?)", (card.key, card.bundle, card.model_dump_json()))
+        if card.maps and not self.card(card.bundle).maps:  # it was first announced by an earlier release
+            self.db.execute("UPDATE cards SET json = ? WHERE bundle = ?", (card.model_dump_json(), card.bundle))
+            self._cards[card.bundle] = card
 
     def card(self, bundle: str) -> Card:
         if bundle not in self._cards:
@@ -249,19 +280,40 @@ class Store:
         """The latest to be seen comes first."""
         return [name for (name,) in self.all("SELECT bundle FROM cards GROUP BY bundle ORDER BY max(rowid) DESC")]
 
+    def swaps(self) -> list[Swap]:
+        """Each bundle that was announced, in order."""
+        return list(map(Swap._make, orjson.loads(self.recall("swaps") or b"[]")))
+
+    def note_swap(self, swap: Swap) -> None:
+        if not (known := self.swaps()) or known[-1].bundle != swap.bundle:
+            self.note("swaps", orjson.dumps(list(map(tuple, [*known[1 - SWAPS_KEPT :], swap]))))
+
+    def serving(self) -> str | None:
+        """The last bundle to be announced or, failing that, to score."""
+        return known[-1].bundle if (known := self.swaps()) else self.recall("bundle")
+
     # Reports and labels
 
     def reports(self, ids: list[str]) -> list[Report]:
-        return list(map(Report._make, self.all(f"SELECT * FROM reports WHERE id {AMONG_IDS}", _json(ids))))
+        rows = self.all(f"SELECT {REPORT_COLUMNS} FROM reports WHERE id {AMONG_IDS}", _json(ids))
+        return list(map(Report._make, rows))
 
     def save_reports(self, reports: Iterable[Report]) -> None:
-        self.db.executemany("REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?)", reports)
+        self.db.executemany("REPLACE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", reports)
 
     def save_labels(self, labels: Iterable[Label], received: float) -> None:
         self.db.executemany(SAVE_LABEL, [(*label, received) for label in labels])
 
+    def withdraw_labels(self, labels: set[tuple[str, str]]) -> list[tuple[str | None, str]]:
+        """By id and variable. Gives the bundle and variable of each that there was."""
+        rows = self.all(f"SELECT id, variable, bundle FROM labels WHERE id {AMONG_IDS}", _json([i for i, _ in labels]))
+        found = [row for row in rows if row[:2] in labels]
+        self.db.executemany("DELETE FROM labels WHERE id = ? AND variable = ?", [row[:2] for row in found])
+        return [(bundle, variable) for _, variable, bundle in found]
+
     def pairs(self, ids: list[str]) -> list[Pair]:
-        return list(map(Pair._make, self.all(f"SELECT {PAIR_COLUMNS} FROM {PAIRS} WHERE l.id {AMONG_IDS}", _json(ids))))
+        query = f"SELECT {PAIR_COLUMNS}, logits, sent, scored_at FROM {PAIRS} WHERE l.id {AMONG_IDS}"
+        return list(map(Pair._make, self.all(query, _json(ids))))
 
     def attach(self, pairs: Iterable[Pair]) -> None:
         rows = [(pair.judged_under, pair.seq, pair.id, pair.variable) for pair in pairs]
@@ -270,10 +322,11 @@ class Store:
     def window(self, bundle: str, variable: str, size: int, after: int = -1, until: int = LAST_SEQ) -> list[Pair]:
         """The latest labels, oldest first, of those first matched after one `seq` and up to another."""
         rows = self.all(
-            f"SELECT {PAIR_COLUMNS} FROM {PAIRS} WHERE l.{OF_TRACK} AND seq > ? AND seq <= ? ORDER BY seq DESC LIMIT ?",
+            f"SELECT {PAIR_COLUMNS}, logits FROM {PAIRS} "
+            f"WHERE l.{OF_TRACK} AND seq > ? AND seq <= ? ORDER BY seq DESC LIMIT ?",
             *(bundle, variable, after, until, size),
         )
-        return list(map(Pair._make, reversed(rows)))
+        return [Pair(*row) for row in reversed(rows)]
 
     def labelled_logits(self, bundles: Sequence[str], variable: str, after: int, most: int) -> list[LabelledLogits]:
         rows = self.all(
@@ -285,7 +338,7 @@ class Store:
 
     def unmatched(self) -> tuple[int, int]:
         """The labels that await a score, and the reports that they are for."""
-        [(labels, reports)] = self.all("SELECT count(*), count(DISTINCT id) FROM labels WHERE bundle IS NULL")
+        [(labels, reports)] = self.all(f"SELECT count(*), count(DISTINCT id) FROM labels WHERE {AWAITING}")
         return labels, reports
 
     # Tests, their history, and alerts
@@ -323,6 +376,10 @@ class Store:
     def open_alerts(self, signal: str, variable: str | None) -> list[Alert]:
         return self._alerts("open AND signal = ? AND variable IS ?", signal, variable)
 
+    def seq_of_last_closing(self, signal: str, variable: str) -> int:
+        query = "SELECT max(seq) FROM alerts WHERE signal = ? AND variable = ? AND CAST(json AS TEXT) LIKE ?"
+        return self.one(query, signal, variable, '%"state":"cleared"%') or 0
+
     def undelivered(self, delivery: Delivery) -> list[Alert]:
         return self._alerts(f"NOT {delivery}")
 
@@ -332,8 +389,11 @@ class Store:
     def close_alert(self, alert: Alert) -> None:
         self.db.execute("UPDATE alerts SET open = 0 WHERE open AND id = ?", (alert.id,))
 
-    def mark_delivered(self, alert: Alert, delivery: Delivery) -> None:
-        self.db.execute(f"UPDATE alerts SET {delivery} = 1 WHERE id = ?", (alert.id,))
+    def remove_alert(self, alert: Alert) -> None:
+        self.db.execute("DELETE FROM alerts WHERE id = ?", (alert.id,))
+
+    def mark_delivered(self, alert: Alert, delivery: Delivery, delivered: bool = True) -> None:
+        self.db.execute(f"UPDATE alerts SET {delivery} = ? WHERE id = ?", (delivered, alert.id))
 
     def _alerts(self, condition: str, *parameters: Any) -> list[Alert]:
         rows = self.all(f"SELECT {', '.join(Alert._fields)} FROM alerts WHERE {condition} ORDER BY n", *parameters)
@@ -346,11 +406,10 @@ class Store:
         if end - first_kept > most_reports:  # an amendment leaves a gap among the row ids, so they must be counted
             oldest = self.one("SELECT rowid FROM reports ORDER BY rowid DESC LIMIT 1 OFFSET ?", most_reports - 1)
             first_kept = max(first_kept, oldest or 0)
-        self.db.execute(
-            "DELETE FROM labels WHERE seq NOT NULL AND id IN (SELECT id FROM reports WHERE rowid < ?)", (first_kept,)
-        )
+        old = "id IN (SELECT id FROM reports WHERE rowid < ?)"
+        self.db.execute(f"DELETE FROM labels WHERE {old} AND NOT (seq IS NULL AND {AWAITING})", (first_kept,))
         self.db.execute("DELETE FROM reports WHERE rowid < ?", (first_kept,))
-        unmatched, waiting_since = "FROM labels WHERE bundle IS NULL AND seq IS NULL", before
+        unmatched, waiting_since = f"FROM labels WHERE seq IS NULL AND {AWAITING}", before
         if self.one(f"SELECT count(*) {unmatched}") > most_reports:
             dropped = self.one(f"SELECT received {unmatched} ORDER BY received DESC LIMIT 1 OFFSET ?", most_reports)
             waiting_since = max(before, dropped)

@@ -1,6 +1,9 @@
 """Feeding the detectors, keeping their state in the store, and turning their verdicts into alerts."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -8,14 +11,25 @@ import orjson
 
 from calibrant_kernels.arrays import Floats
 from calibrant_models.card import Card
-from calibrant_models.drift.alerts import Finding, clear_alert, describe_change, describe_window, raise_alert
-from calibrant_models.drift.detectors import CalibrationDetector, DeadLetterDetector, find_change, is_healthy
+from calibrant_models.drift.alerts import (
+    Finding,
+    clear_alert,
+    describe_change,
+    describe_lacking,
+    describe_window,
+    escalate,
+    raise_alert,
+    severity_of,
+)
+from calibrant_models.drift.detectors import CalibrationDetector, ShareDetector, find_change, is_healthy
 from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.shifts import Shift, Signal, shifts
-from calibrant_models.drift.store import Pair, Store
+from calibrant_models.drift.store import Alert, Pair, Store
 from calibrant_models.drift.windows import Window, window, window_figures
 
-QUIET_WINDOWS = 2  # of records with few dead letters, before that alert clears
+QUIET_WINDOWS = 2  # of records with few bad ones, before their alert clears
+WEAK_EVIDENCE = 0.01  # of the alarm's threshold. Well below it, so that one withdrawn label does not end an alert
+REVIEWED_WINDOWS = 10  # as a slight drift takes many labels to show
 GAP_OPEN_S = 86_400  # what is lost does not come back, so a gap's alert is cleared by time
 
 
@@ -32,36 +46,68 @@ class CalibrationWatch:
             self._store.track(self._bundle, self._variable),
             Window.of(self._card, self._variable, pairs).forecasts,
         )
-        threshold = self._settings.labels_per_false_alarm * len(self._card.spec.variables)
-        detector, step, done = CalibrationDetector(threshold, np.frombuffer(track.log_r)), self._settings.check_every, 0
+        detector = CalibrationDetector(self._threshold, np.frombuffer(track.log_r))
+        step, done = self._settings.check_every, 0
         while done < len(pairs):
             alerts = self._store.open_alerts("calibration", self._variable)
             end = min(len(pairs), done + step - (track.labels + done) % step) if alerts else len(pairs)
-            testing = all(alert.bundle != self._bundle for alert in alerts)
+            testing = not any(is_about(self._store, alert, self._bundle) for alert in alerts)
             if testing and (alarm := detector.update(forecasts[done:end])) is not None:
                 end = done + alarm + 1
-                self._raise(pairs[end - 1], track.labels + end)
+                raise_alert(self._store, self._drift(pairs[end - 1], track.labels + end))
             if (track.labels + end) % step == 0:
-                self._clear_if_healthy(pairs[end - 1], track.labels + end)
+                self._check(pairs[end - 1], track.labels + end)
             done = end
         self._store.save_track(track._replace(labels=track.labels + done, log_r=detector.log_r.tobytes()))
 
-    def _raise(self, last: Pair, labels: int) -> None:
-        recent, variable = self._window(last), self._card.spec.variables[self._variable]
-        story, figures = describe_change(self._variable, variable, find_change(recent.forecasts))
-        raise_alert(self._store, self._finding(story, figures, recent, last, labels))
+    def review(self) -> None:
+        """After labels were withdrawn or corrected: take back the evidence that they gave, and an alert that it raised.
 
-    def _clear_if_healthy(self, last: Pair, labels: int) -> None:
+        The test is run afresh on the labels that are left. It can only lower the evidence, so it adds no false alarm.
+        """
+        store, name, weak = self._store, self._variable, self._threshold * WEAK_EVIDENCE
+        track = store.track(self._bundle, name)
+        alerts = [alert for alert in store.open_alerts("calibration", name) if alert.bundle == self._bundle]
+        if not alerts and np.frombuffer(track.log_r).max(initial=-np.inf) < np.log(weak):
+            return
+        since = store.seq_of_last_closing("calibration", name)
+        left = window(store, self._bundle, name, REVIEWED_WINDOWS * self._settings.window, since).forecasts
+        (afresh := CalibrationDetector(np.inf)).update(left)
+        if len(before := np.frombuffer(track.log_r)) == len(afresh.log_r):
+            store.save_track(track._replace(log_r=np.minimum(before, afresh.log_r).tobytes()))
+        for alert in alerts if CalibrationDetector(weak).update(left) is None else ():
+            message = f"The labels that showed {name} to be miscalibrated have been withdrawn or corrected."
+            seen = store.count("records"), track.labels, store.count("matched")
+            clear_alert(store, alert, Finding("calibration", self._bundle, name, message, {}, "", *seen))
+
+    @property
+    def _threshold(self) -> float:
+        return self._settings.labels_per_false_alarm * len(self._card.spec.variables)
+
+    def _drift(self, last: Pair, labels: int) -> Finding:
+        recent, variable = self._window(last), self._card.spec.variables[self._variable]
+        story, figures = describe_change(self._variable, variable, change := find_change(recent.forecasts))
+        lacking = Counter(
+            compress([p.value for p in recent.pairs[-change.labels :]], recent.off_list[-change.labels :])
+        )
+        figures["unknown_class"] = lacking.most_common(1)[0][0] if lacking else None
+        found = self._finding(story + describe_lacking(lacking), figures, recent, last, labels)
+        size = max(change.least_error, found.figures.get("ece", 0) - 2 * found.figures.get("ece_noise_floor", 0))
+        return replace(found, size=size)
+
+    def _check(self, last: Pair, labels: int) -> None:
         """A retired bundle gets no more labels, so its alert is cleared by the bundle that took its place."""
-        serving, size = self._store.recall("bundle") == self._bundle, self._settings.window
-        for alert in self._store.open_alerts("calibration", self._variable):
-            if serving or alert.bundle == self._bundle:
-                recent = self._window(last, alert.seq)
-                if len(recent.pairs) == size and is_healthy(recent.forecasts):
-                    story = (
-                        f"{self._variable} is calibrated again over {size:,} new labels, under bundle {self._bundle}"
-                    )
-                    clear_alert(self._store, alert, self._finding(story, {}, recent, last, labels))
+        store, size = self._store, self._settings.window
+        serving = self._bundle in (store.serving(), store.recall("bundle"))
+        for alert in store.open_alerts("calibration", self._variable):
+            if not (serving or alert.bundle == self._bundle):
+                continue
+            recent = self._window(last, alert.seq)
+            if len(recent.pairs) == size and is_healthy(recent.forecasts):
+                story = f"{self._variable} is calibrated again over {size:,} new labels, under bundle {self._bundle}"
+                clear_alert(store, alert, self._finding(story, {}, recent, last, labels))
+            elif is_about(store, alert, self._bundle) and severity_of(store, alert) == "warning":
+                escalate(store, alert, self._drift(last, labels))
 
     def _window(self, last: Pair, after: int = -1) -> Window:
         return window(self._store, self._bundle, self._variable, self._settings.window, after, last.seq or 0)
@@ -71,6 +117,13 @@ class CalibrationWatch:
             story, extra = f"{story}; {describe_window(figures)}", extra | figures.numbers()
         seen = self._store.count("records"), labels, last.seq or 0
         return Finding("calibration", self._bundle, self._variable, f"{story}.", extra, last.id, *seen)
+
+
+def is_about(store: Store, alert: Alert, bundle: str) -> bool:
+    """Whether the bundle gives the alert's variable the very probabilities that raised it."""
+    if alert.bundle == bundle or alert.bundle not in store.bundles():
+        return alert.bundle == bundle
+    return store.card(bundle).scores_alike(store.card(alert.bundle), alert.variable or "")
 
 
 class InputWatch:
@@ -90,12 +143,14 @@ class InputWatch:
             if records - (store.recall("dead letters at") or 0) >= QUIET_WINDOWS * size:
                 story = f"few of the last {QUIET_WINDOWS * size:,} records were dead letters"
                 self._judge(Shift("dead_letters", None, 0, 1, False, story, {}), card.bundle, "", records)
+        streak = int(np.append(np.isnan(p[::-1, 0]), False).argmin())
+        store.note("unscored in a row", streak + (streak == len(p)) * (store.recall("unscored in a row") or 0))
         store.note(f"window {card.key}", scores[len(scores) // size * size :].tobytes())
 
     def observe_dead_letters(self, source: str, offsets: Sequence[int]) -> None:
         store, settings = self._store, self._settings
         recent = orjson.loads(store.recall(f"dead letters of {source}") or b"[]")
-        detector = DeadLetterDetector(settings.rejected_share, settings.score_window, recent)
+        detector = ShareDetector(settings.rejected_share, settings.score_window, recent)
         for offset in offsets:
             if span := detector.update(offset):
                 story = f"{detector.enough} of {span} consecutive records were malformed, and went to dead-letters"
@@ -104,6 +159,25 @@ class InputWatch:
                 self._judge(shift, store.recall("bundle"), f"{source} {offset}", store.count("records"))
                 store.note("dead letters at", store.count("records"))
         store.note(f"dead letters of {source}", orjson.dumps(detector.recent))
+
+    def observe_label_records(self, problems: Sequence[Sequence[str]]) -> None:
+        """Before they are counted."""
+        store, settings, before = self._store, self._settings, self._store.count("label_records")
+        recent, reasons, alarmed_at = orjson.loads(store.recall("unusable labels") or b"[[], [], 0]")
+        detector = ShareDetector(settings.rejected_share, settings.score_window, recent)
+        quiet, seen = QUIET_WINDOWS * settings.score_window, (store.recall("bundle"), store.count("records"))
+        for number, own in enumerate(problems, before + 1):
+            reasons = [*reasons[1 - detector.enough :], own] if own else reasons
+            if own and (span := detector.update(number)):
+                [(commonest, _)] = Counter(chain.from_iterable(reasons)).most_common(1)
+                story = f"{detector.enough} of {span} consecutive label records had something unusable. Most often, "
+                share, alarmed_at = detector.enough / span, number
+                shift = Shift("labels", None, share, 0, True, story + commonest, {"share": share})
+                self._judge(shift, seen[0], f"label {number}", seen[1])
+            elif number == alarmed_at + quiet:
+                story = f"few of the last {quiet:,} label records were unusable"
+                self._judge(Shift("labels", None, 0, 1, False, story, {}), seen[0], "", seen[1])
+        store.note("unusable labels", orjson.dumps([detector.recent, reasons, alarmed_at]))
 
     def observe_gap(self, id_: str, message: str, facts: dict[str, Any]) -> None:
         """A gap is alerted once, however often it is seen."""
@@ -119,15 +193,17 @@ class InputWatch:
 
     def _judge(self, shift: Shift, bundle: str | None, trigger: str, records: int) -> None:
         alerts = self._store.open_alerts(shift.signal, shift.variable)
-        if alerts and not shift.calm:
+        if not (alerts or shift.alarming):
+            return
+        message = f"The input {'is as usual again' if alerts and shift.calm else 'has changed'}: {shift.story}."
+        finding = self._finding(shift.signal, shift.variable, message, shift.figures, bundle, trigger, records)
+        if not alerts:
+            raise_alert(self._store, replace(finding, size=shift.size))
+        elif shift.calm:
+            clear_alert(self._store, alerts[0], finding)
+        else:
             self._store.note(f"latest of {alerts[0].id}", shift.story)
-        elif alerts or shift.alarming:
-            message = f"The input {'is as usual again' if alerts else 'has changed'}: {shift.story}."
-            finding = self._finding(shift.signal, shift.variable, message, shift.figures, bundle, trigger, records)
-            if alerts:
-                clear_alert(self._store, alerts[0], finding)
-            else:
-                raise_alert(self._store, finding)
+            escalate(self._store, alerts[0], replace(finding, size=shift.size))
 
     def _finding(
         self,

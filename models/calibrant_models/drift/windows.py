@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from calibrant_kernels.arrays import Floats, Ints
+from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.calibration import metrics
 from calibrant_models.calibration.reliability import Reliability, reliability, top_label
 from calibrant_models.card import Card
 from calibrant_models.drift.detectors import Forecasts
+from calibrant_models.drift.labels import class_codes
 from calibrant_models.drift.store import LAST_SEQ, Pair, Store
 from calibrant_models.evaluation.figures import macro_auc
 from calibrant_models.evaluation.verdicts import Standing, standing
+from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.reports.feedback import feedback_codes
 
 
@@ -25,26 +27,30 @@ class Window:
     forecasts: Forecasts
     p: Floats  # labels × the variable's probability columns
     truth: Ints  # the class; -1 for feedback on a class, which would give a biased sample of them
+    off_list: Bools  # it names a class that the bundle lacks, so the answer was wrong
 
     @classmethod
     def of(cls, card: Card, variable: str, pairs: Sequence[Pair]) -> "Window":
         spec, scores = card.spec.variables[variable], b"".join(pair.p or b"" for pair in pairs)
-        p = np.frombuffer(scores, np.float64).reshape(-1, card.spec.width)[:, card.spec.spans[variable]]
-        codes = np.array([spec.outcomes.index(pair.value) for pair in pairs], np.int64)
+        p = np.frombuffer(scores, np.float64).reshape(-1, card.spec.width)[:, (span := card.spec.spans[variable])]
+        if late := [row for row, pair in enumerate(pairs) if pair.scored_by != card.bundle]:
+            logits = np.frombuffer(b"".join(pairs[row].logits or b"" for row in late), np.float32)
+            (p := p.copy())[late] = card.maps[variable].apply(logits.reshape(len(late), -1)[:, span])
+        codes = np.array(class_codes(variable, spec, [pair.value for pair in pairs]), np.int64)
         feedback = np.array([pair.correct is not None for pair in pairs], bool)
         right = np.array([pair.correct != 0 for pair in pairs], bool)
         labels = feedback_codes(codes, right, binary=spec.binary)
-        forecast, hit = top_label(p, labels, feedback)
+        forecast, hit = top_label(p, np.where(off_list := codes == UNKNOWN, 0, labels), feedback)
         named = codes[:, None] == np.arange(len(spec.classes))
         # That an answer was right tells of the other classes too, but counting only those rows would bias them.
         class_hits = np.where(feedback[:, None] & ~named, np.nan, named & right[:, None])
         forecasts = Forecasts(
             np.column_stack([forecast, p[:, : len(spec.classes)]]),
-            np.column_stack([hit, class_hits]),
+            np.column_stack([hit * ~off_list, class_hits]),
             np.array([pair.weight for pair in pairs]),
             np.minimum(np.array([pair.report_weight for pair in pairs]) / card.reference.large_weight, 1.0),
         )
-        return cls(pairs, forecasts, p, labels if spec.binary else np.where(feedback, -1, labels))
+        return cls(pairs, forecasts, p, labels if spec.binary else np.where(feedback, -1, labels), off_list)
 
     @property
     def forecast(self) -> Floats:

@@ -56,6 +56,10 @@ class Ambiguous(BadCell):
         super().__init__(f"{doubt}. Say {flag} {choices}", f"{doubt}. Set [scorer] {setting} to {choices}")
 
 
+class OffList(BadCell):
+    """A label that is none of its variable's."""
+
+
 class BadField(BadCell):
     """It names the field and not its value, which may be a narrative and may be logged."""
 
@@ -202,7 +206,7 @@ class LabelParser:
         was_number = bool(text) and isinstance(cell, int | float | Decimal) and not isinstance(cell, bool)
         found = self._declared.meanings(text, was_number=was_number) or self._usual.meanings(text)
         if not found:
-            raise BadCell(
+            raise OffList(
                 f"is not a label of {name}. Use one of {', '.join(self._variable.outcomes)}, leave it empty if "
                 f"unknown, or give its meaning under [variables.{name}.codes] in the schema"
             )

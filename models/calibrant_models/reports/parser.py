@@ -1,6 +1,7 @@
 """The one parser that turns fields into reports, whether they come from a file, from Kafka or from Python."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -49,6 +50,7 @@ class Reports:
     texts: Sequence[str | None]
     fields: pa.Table  # id, time, then the kept columns, the weight and the version
     numbered: bool = False  # the ids are only row numbers
+    deleted: frozenset[int] = frozenset()  # the rows that withdraw their report, and have only its id
 
     @classmethod
     def of(
@@ -63,7 +65,10 @@ class Reports:
         return cls(texts, pa.table(arrays, schema), numbered)
 
     def take(self, rows: Sequence[int]) -> "Reports":
-        return Reports([self.texts[row] for row in rows], self.fields.take(np.array(rows, np.int64)), self.numbered)
+        texts, fields = [self.texts[row] for row in rows], self.fields.take(np.array(rows, np.int64))
+        return Reports(
+            texts, fields, self.numbered, frozenset(at for at, row in enumerate(rows) if row in self.deleted)
+        )
 
     @property
     def ids(self) -> list[str]:
@@ -109,6 +114,11 @@ def weight_and_version(kept: Kept) -> Kept:
 def join_id(parts: Sequence[str | None]) -> str:
     """Parts are joined with "|". Escaping keeps ("a|", "b") apart from ("a", "|b")."""
     return "|".join((part or "").replace("\\", "\\\\").replace("|", "\\|") for part in parts)
+
+
+def split_id(id_: str) -> list[str]:
+    """The parts that `join_id` joined."""
+    return [re.sub(r"\\(.)", r"\1", part) for part in re.findall(r"(?:\\.|[^|\\])+", id_, re.DOTALL)]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ class Status(IntEnum):
     PLACEHOLDER = 2
     UNREADABLE = 3
     UNFAMILIAR = 4
+    DELETED = 5  # only a stream can say so
 
 
 STATUS_NAMES = tuple(status.name.lower() for status in Status)

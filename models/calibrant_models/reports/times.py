@@ -29,6 +29,7 @@ RUN_TOGETHER = ("%y%m%d%H%M", "%d%m%y%H%M", "%m%d%y%H%M")  # they have as many d
 LEAST_TO_SUSPECT = 4  # distinct times. One or two counts of seconds in a hundred fit such a pattern by chance
 NUMBER = re.compile(r"\d+(\.\d*)?|\d{5},\d+")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?!\d)")
+UTC_DATE = re.compile(r"\d{4}-\d\d-\d\dZ")  # as Debezium's IsoDate and XML write it
 PLAIN_UTC = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,6})?Z", re.ASCII)
 YEAR_LAST = re.compile(r"(\d{1,2})([-/. ]) ?(\d{1,2})\2 ?(\d{4}|\d{2})(?!\d)(.*)")
 YEAR_FIRST = re.compile(r"(\d{4}) ?[-/.年] ?(\d{1,2})(?:(?: ?[-/.月] ?(\d{1,2})日?)|月)?(?![\d])(.*)")
@@ -149,7 +150,7 @@ def _counted(number: float, count: str) -> datetime:
 
 def _written(text: str, order: DateOrder | None) -> datetime:
     with suppress(ValueError):
-        return datetime.fromisoformat(_without_stray_point(text))
+        return datetime.fromisoformat(text[:-1] if UTC_DATE.fullmatch(text) else _without_stray_point(text))
     text = MONTH_BY_NAME.sub(r"\1 \2 \3 ", unicodedata.normalize("NFKC", text[:100]).replace("−", "-")).strip()
     text = NAMED_OFFSET.sub(_bare_offset, DOTTED_CLOCK.sub(_with_colons, re.sub(r"(?<=\d)T(?=\d)", " ", text)))
     if match := YEAR_FIRST.match(text):

@@ -19,7 +19,7 @@ from calibrant_models.progress import overlapped
 from calibrant_models.reports.frames import read_in_memory
 from calibrant_models.reports.kept import TIMESTAMP
 from calibrant_models.reports.parser import Reports
-from calibrant_models.reports.status import STATUS_NAMES
+from calibrant_models.reports.status import STATUS_NAMES, Status
 from calibrant_models.schema import Variable
 from calibrant_models.scoring.evidence import find_evidence
 from calibrant_models.scoring.network import Encoded, Network
@@ -89,6 +89,7 @@ class Model:
         self, reports: Reports, scored_at_us: int, *, raw: bool = False, explain: bool = False
     ) -> tuple[pa.Table, Encoded]:
         encoded = self.network.encode(reports.texts)
+        encoded.status[list(reports.deleted)] = Status.DELETED
         return self.tabulate(reports, encoded, scored_at_us, raw=raw, explain=explain), encoded
 
     def tabulate(

@@ -1,6 +1,7 @@
 """The envelopes of Kafka Connect's JsonConverter and of Debezium, and their logical types."""
 
 import base64
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -21,6 +22,14 @@ TIME_UNITS = {
     "io.debezium.time.NanoTimestamp": NANOSECOND,
 }
 FROM_1980 = 3652 * DAY  # from then on, the size of a count tells its unit
+EXTENDED_JSON: dict[str, Callable[[Any], Any]] = {
+    "$oid": str,
+    "$numberInt": int,
+    "$numberLong": int,
+    "$numberDouble": float,
+    "$numberDecimal": Decimal,
+    "$date": lambda time: datetime.fromisoformat(time) if isinstance(time, str) else since_1970(time, MILLISECOND),
+}
 CONNECT_TYPES = {pa.float64(): "double", pa.int64(): "int64", pa.bool_(): "boolean"}
 
 
@@ -33,21 +42,20 @@ def is_change_event(fields: Fields) -> bool:
 
 
 def unwrap(fields: Fields) -> Fields | None:
-    """The payload, with its logical types read if it has a schema. None for a row that was deleted."""
-    if has_envelope(fields):
-        try:
-            payload = _typed(fields["payload"], fields["schema"] or {})
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-            raise BadCell("the record's payload does not fit its Connect schema") from None
-        if payload is None:
-            return None
-        fields = _as_row(payload)
-    return None if fields.get("__deleted") in ("true", True) else fields  # as Debezium's flattening marks a delete
+    """The payload, with its logical types read if it has a schema. None if it is null, as a tombstone's is."""
+    return None if (found := payload_of(fields)) is None else as_row(found)
 
 
-def changed_row(event: Fields) -> Fields | None:
-    """As it is after the change. None after a delete, a truncation or a message."""
-    return None if event["op"] in ("d", "t", "m") else _as_row(event.get("after"))
+def payload_of(fields: Fields) -> Any:
+    try:
+        return _typed(fields["payload"], fields["schema"] or {}) if has_envelope(fields) else fields
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise BadCell("the record's payload does not fit its Connect schema") from None
+
+
+def is_marked_deleted(row: Fields) -> bool:
+    """As Debezium's flattening marks a delete."""
+    return row.get("__deleted") in ("true", True)
 
 
 def counted_time(cell: Any) -> Any:
@@ -62,13 +70,15 @@ def counted_time(cell: Any) -> Any:
 
 
 def self_described(cell: Any) -> Any:
-    """A decimal that carries its own scale, as Debezium's and Confluent's do; or Protobuf's date."""
+    """A decimal that carries its own scale, as Debezium's and Confluent's do; Protobuf's date; or one of MongoDB's."""
     if isinstance(cell, dict):
         try:
             if {"scale", "value"} <= cell.keys() <= {"scale", "value", "precision"}:
                 return decimal(cell["value"], cell["scale"])
             if cell.keys() == {"year", "month", "day"}:
                 return datetime(cell["year"], cell["month"], cell["day"], tzinfo=UTC)
+            if len(cell) == 1 and (read := EXTENDED_JSON.get(*cell)):
+                return read(self_described(*cell.values()))
         except (ArithmeticError, TypeError, ValueError):
             pass  # if the field is one that is read, its parser refuses it
     return cell
@@ -88,7 +98,7 @@ def connect_schema(columns: pa.Schema | pa.StructType) -> dict[str, Any]:
     return {"type": "struct", "fields": described}
 
 
-def _as_row(value: Any) -> Fields:
+def as_row(value: Any) -> Fields:
     if isinstance(value, str):  # a document, as MongoDB's connectors give it
         return parse_object(value.encode())
     if not isinstance(value, dict):

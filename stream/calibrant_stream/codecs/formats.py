@@ -11,6 +11,7 @@ from calibrant_models.reports.cells import BadCell, BadField
 from calibrant_stream.codecs import connect
 from calibrant_stream.codecs.arrow import json_rows
 from calibrant_stream.codecs.calibrated import enveloped
+from calibrant_stream.codecs.deletions import Deletion, read_key
 from calibrant_stream.codecs.records import Fields, check_size, is_framed, parse_object
 from calibrant_stream.config import Kafka
 
@@ -33,6 +34,7 @@ class Decoder:
         self.format, self._topic, self._paths = getattr(kafka.formats, topic), topic, kafka.fields
         self._reads_envelopes = any(path.split(".")[0] in ("after", "payload") for path in kafka.fields.values())
         self._registry = _registry(kafka) if self.format == "registry" else None
+        self._withdraws = getattr(kafka.deletes, topic) == "withdraw"
 
     def is_prepared(self, values: Sequence[bytes | None]) -> bool:
         return not self._unknown(values)
@@ -42,19 +44,41 @@ class Decoder:
         if self._registry:
             self._registry.fetch(self._unknown(values))
 
-    def decode(self, value: bytes) -> Fields | None:
-        """None for a delete."""
+    def decode(self, value: bytes | None, key: bytes | None = None) -> Fields | Deletion | None:
+        """None for a record that changes nothing, such as a delete that the config says to ignore."""
         try:
-            row = self._row(value)
+            row = None if value is None else self._row(value)
         except RecursionError:
             raise BadCell("the record's Connect schema is nested too deeply") from None
-        if row is None or (self.format == "json" and not self._paths):
-            return row
+        if row is None:
+            return self._deletion(None, key)
+        if connect.is_marked_deleted(row):
+            return self._deletion(row, key)
+        if self.format in ("json", "connect") or not connect.is_change_event(row):
+            return row if self.format == "json" and not self._paths else self._placed(row)
+        if row["op"] == "t" and self._withdraws:
+            raise BadCell("the record says that the table was truncated, which withdraws nothing. Delete its rows")
+        if row["op"] == "d":
+            in_mongodb = isinstance(source := row.get("source"), dict) and source.get("connector") == "mongodb"
+            return self._deletion(connect.as_row(row.get("before") or {}), key, in_mongodb)
+        return None if row["op"] in ("t", "m") else self._placed(connect.as_row(row.get("after")))
+
+    def _deletion(self, before: Fields | None, key: bytes | None, in_mongodb: bool = False) -> Deletion | None:
+        if not self._withdraws:
+            return None
+        found, before = read_key(key, self._registry), None if before is None else self._placed(before)
+        if not isinstance(found, dict):
+            return Deletion(before, {}, found)
+        if in_mongodb:
+            found = {"_id": read_key(str(found.get("id")).encode(), None)}
+        return Deletion(before, self._placed(found, only_by_path=True), None)
+
+    def _placed(self, row: Fields, *, only_by_path: bool = False) -> Fields:
         fields = dict(row)
         for name, path in self._paths.items():
             if (found := _follow(row, path)) is not ABSENT:
                 fields[name] = found
-            elif self._topic == "narratives":  # a label record may be flat, though reports are nested
+            elif only_by_path or self._topic == "narratives":  # a label record may be flat, though reports are nested
                 fields.pop(name, None)
         return {name: connect.self_described(cell) for name, cell in fields.items()}
 
@@ -84,11 +108,7 @@ class Decoder:
         if self.format == "json":
             return parse_object(value)
         row = connect.unwrap(self._registry.read(check_size(value)) if self._registry else parse_object(value))
-        if row is None or self.format == "connect":
-            return row
-        if connect.is_change_event(row):
-            return connect.changed_row(row)
-        if self.format == "debezium":
+        if self.format == "debezium" and row is not None and not connect.is_change_event(row):
             raise self._other_format(_json_format(parse_object(value)))
         return row
 

@@ -1,6 +1,8 @@
 """From the fields of records, or of requests, to reports."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from calibrant_models.card import Card
@@ -8,6 +10,7 @@ from calibrant_models.reports.cells import BadCell, BadField, parse_field
 from calibrant_models.reports.parser import Notation, ReportParser, Reports, input_names, reads_times
 from calibrant_models.reports.times import parse_time
 from calibrant_stream.codecs.connect import counted_time
+from calibrant_stream.codecs.deletions import Deletion
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.records import Fields
 from calibrant_stream.config import InputFormat, Scorer
@@ -25,19 +28,33 @@ class NarrativeReader:
             columns.id, columns.text, columns.text_width, input_names(columns, card.kept), card.kept
         )
 
-    def read(self, values: Sequence[bytes | None], decoder: Decoder) -> tuple[Reports, list[int], dict[int, str]]:
-        """The reports; their places among the values; and the reason for each dead letter. The rest are deletes."""
-        decoded, reasons = {}, {}
-        for row, value in enumerate(values):
+    def read(
+        self, values: Sequence[bytes | None], decoder: Decoder, keys: Sequence[bytes | None] = ()
+    ) -> tuple[Reports, list[int], dict[int, str]]:
+        """The reports and deletions; their places among the values; and the reason for each dead letter.
+
+        The rest change nothing.
+        """
+        decoded, reasons, deleted, other_keys = {}, {}, set(), set()
+        ids, texts = self._parser.id_columns, dict.fromkeys(self._parser.text_columns)
+        for row, (value, key) in enumerate(zip_longest(values, keys)):
             try:
-                if value is not None and (fields := decoder.decode(value)) is not None:
-                    decoded[row] = fields
+                if not isinstance(found := decoder.decode(value, key), Deletion):
+                    if found is not None:
+                        decoded[row] = found
+                    continue
+                if found.has_other_key(ids):  # so the tombstone after it must not be taken for another report's
+                    other_keys.add(key)
+                if (found.before or key not in other_keys) and (parts := found.id_parts(ids)):
+                    decoded[row] = texts | dict(zip(ids, parts, strict=True))
+                    deleted.add(row)
             except BadCell as problem:
                 reasons[row] = str(problem)
         rows = list(decoded)
         reports, problems = self.parse(list(decoded.values()), decoder.format)
         reasons |= {rows[at]: decoder.reason(problem, decoded[rows[at]]) for at, problem in problems.items()}
-        return reports, [row for row in rows if row not in reasons], reasons
+        rows = [row for row in rows if row not in reasons]
+        return replace(reports, deleted=frozenset(at for at, row in enumerate(rows) if row in deleted)), rows, reasons
 
     def parse(self, fields: Sequence[Fields], form: InputFormat = "json") -> tuple[Reports, dict[int, BadField]]:
         """The reports of the sound records; and for each other, by its place, what is wrong with it."""

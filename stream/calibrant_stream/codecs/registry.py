@@ -44,7 +44,9 @@ class Registry:
         if kafka.schema_registry_ca_file:
             settings["ssl.ca.location"] = str(kafka.schema_registry_ca_file)
         try:
-            self._client = SchemaRegistryClient(settings)
+            # Only Protobuf is asked for serialized, which older registries answer with an error for other types.
+            # A client remembers a schema in the form that it first got, so there is one for each form.
+            self._client, self._serialized = SchemaRegistryClient(dict(settings)), SchemaRegistryClient(settings)
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot use the schema registry {self._url}: {error}.") from None
         self._readers: dict[bytes, Reader] = {}
@@ -66,18 +68,21 @@ class Registry:
                 self._readers[frame] = partial(_refuse, f"{type(error).__name__}: {error}")
 
     def read(self, value: bytes) -> Fields:
+        if not isinstance(fields := self.read_value(value), dict):
+            id_ = int.from_bytes(value[:FRAME_BYTES])
+            raise BadCell(f"schema {id_} describes a single value, not a record with fields")
+        return fields
+
+    def read_value(self, value: bytes) -> Any:
         id_ = int.from_bytes(value[:FRAME_BYTES])
         if not (reader := self._readers.get(value[:FRAME_BYTES])):
             raise BadCell(f"the record names schema {id_}, which [kafka] schema_registry does not have")
         try:
-            fields = reader(value)
+            return reader(value)
         except BadCell:
             raise
         except Exception as error:  # decoders raise all kinds on damaged bytes, and may quote them
             raise BadCell(f"the record does not fit its schema, {id_} ({type(error).__name__})") from None
-        if not isinstance(fields, dict):
-            raise BadCell(f"schema {id_} describes a single value, not a record with fields")
-        return fields
 
     def frame(self, columns: pa.Schema) -> bytes:
         """For calibrated records with these columns. Their schema is registered on first use."""
@@ -91,19 +96,22 @@ class Registry:
         if id_ > MOST_ID:
             raise NoSuchSchema
         with self._asking():
-            schema = self._client.get_schema(id_, fmt="serialized")
+            schema = self._client.get_schema(id_)
         if schema.schema_type == "JSON":
             return lambda value: parse_object(value[FRAME_BYTES:])
         if schema.schema_type == "PROTOBUF":
+            with self._asking():
+                schema = self._serialized.get_schema(id_, fmt="serialized")
             return partial(
                 _read_protobuf, self._protobuf_file(descriptor_pool.DescriptorPool(), f"{id_}.proto", schema)
             )
         read = avro_reader(list(dict.fromkeys(self._with_references(schema))))
         return lambda value: read(value[FRAME_BYTES:])
 
-    def _referred(self, reference: Any) -> Schema:
+    def _referred(self, reference: Any, form: str | None = None) -> Schema:
         with self._asking():
-            return self._client.get_version(reference.subject, reference.version, True, "serialized").schema
+            client = self._serialized if form else self._client
+            return client.get_version(reference.subject, reference.version, True, form).schema
 
     def _with_references(self, schema: Schema) -> Iterator[str]:
         for reference in schema.references or ():
@@ -123,7 +131,7 @@ class Registry:
         references = {each.name: each for each in schema.references or ()}
         for needed in file.dependency:
             if needed in references and not needed.startswith("google/protobuf/"):
-                self._protobuf_file(pool, needed, self._referred(references[needed]))
+                self._protobuf_file(pool, needed, self._referred(references[needed], "serialized"))
             else:
                 _add_well_known(pool, descriptor_pool.Default().FindFileByName(needed))
         file.name = name

@@ -1,5 +1,7 @@
 """The bundles topic: each bundle's card, so that the sink and the monitor need no bundle on disk."""
 
+from typing import NamedTuple
+
 from aiokafka import TopicPartition
 
 from calibrant_models.card import Card, read_card
@@ -9,11 +11,21 @@ from calibrant_stream.kafka.clients import REFUSALS, StartOver, new_producer, re
 from calibrant_stream.kafka.cluster import Cluster
 
 
-async def announce(kafka: Kafka, card: Card) -> None:
+class Refused(NamedTuple):
+    """A change of bundle or policy that a scorer would not take. It goes in the serving card's headers."""
+
+    reason: str
+    serving_path: str
+
+
+async def announce(kafka: Kafka, card: Card, refused: Refused | None = None) -> None:
+    headers = (
+        [(name, text[:1000].encode(errors="replace")) for name, text in refused._asdict().items()] if refused else []
+    )
     topic, content = kafka.topic("bundles"), card.model_dump_json().encode()
     try:
         async with running(new_producer(kafka)) as producer:
-            await producer.send_and_wait(topic, content, card.key.encode(), partition=0)
+            await producer.send_and_wait(topic, content, card.key.encode(), partition=0, headers=headers)
     except REFUSALS as error:
         raise refusal_error(topic, error, len(content)) from None
 
@@ -23,6 +35,7 @@ class Cards:
         self._kafka, self.partition = kafka, TopicPartition(kafka.topic("bundles"), 0)
         self.known: dict[str, Card] = {}  # the most recently announced last
         self.announced_at, self.next_offset = 0.0, 0
+        self.refused: Refused | None = None
 
     @property
     def newest(self) -> Card:
@@ -51,4 +64,6 @@ class Cards:
                 card = read_card(record.value, place(record))
                 self.known.pop(card.key, None)
                 self.known[card.key], self.announced_at = card, record.timestamp / 1000
+                told = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
+                self.refused = Refused(**told) if told.keys() == set(Refused._fields) else None
         self.next_offset = end

@@ -87,6 +87,7 @@ def new_producer(kafka: Kafka, transactional_id: str | None = None, linger_ms: i
         enable_idempotence=True,
         compression_type=None if kafka.compression == "none" else kafka.compression,
         max_batch_size=PRODUCE_BATCH_BYTES,
+        max_request_size=2**30,  # so that a topic's own limit is the only one
         linger_ms=linger_ms,
         retry_backoff_ms=10,  # each transaction first waits for the last one's markers
         **connection(kafka),

@@ -28,6 +28,7 @@ Offsets = dict[TopicPartition, int]
 LATEST, EARLIEST = -1, -2
 REQUEST_WITHIN_MS = 10_000
 LOGIN_ERRORS = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError)
+PASSING_REFUSALS = ("Too many connects", "Session too short")  # of Amazon MSK, in a failed login
 
 
 class LogEntry(NamedTuple):
@@ -189,16 +190,23 @@ class Cluster:
                     self._connections[address] = link
             return await link.send(request)
         except LOGIN_ERRORS as error:
+            if any(words in str(error) for words in PASSING_REFUSALS):
+                await asyncio.sleep(1)  # as MSK asks of a client that it has turned away
+                raise ConnectionError(f"Kafka at {where} turns logins away for now ({error})") from None
+            login, remedy = kafka.username, "Check username, sasl_mechanism and CALIBRANT_KAFKA__PASSWORD"
+            if kafka.aws_region:
+                login, remedy = "your AWS identity", "Check aws_region, and that identity's IAM policy"
             raise UserError(
-                f"Kafka at {where} refused the login of {kafka.username} by {kafka.sasl_mechanism} "
-                f"({type(error).__name__}). Check username, sasl_mechanism and CALIBRANT_KAFKA__PASSWORD."
+                f"Kafka at {where} refused the login of {login} by {kafka.sasl_mechanism} ({error}). {remedy}."
             ) from None
         except ssl.SSLCertVerificationError as error:
             raise UserError(
                 f"The certificate of {where} is not trusted: {error.verify_message}. Set ca_file."
             ) from None
         except NotImplementedError:
-            raise UserError(f"Kafka at {where} is older than 2.8, which Calibrant needs.") from None
+            raise UserError(
+                f"Kafka at {where} lacks requests of version 2.8, which Calibrant needs. So does Azure Event Hubs."
+            ) from None
         except TRANSIENT_ERRORS:
             if broken := self._connections.pop(address, None):
                 broken.close()

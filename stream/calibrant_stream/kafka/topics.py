@@ -28,8 +28,10 @@ INPUTS: dict[Role, tuple[TopicKind, ...]] = {
 OPERATION_BITS: dict[Access, int] = {"Describe": 0, "Read": 1 << 3, "Write": 1 << 4, "Read and Write": 3 << 3}
 OPERATIONS_NOT_GIVEN = -(2**31)
 COMPACTED = {"cleanup.policy": "compact"}
-# Kafka compacts only closed segments, and each batch adds to the progress topic.
-SETTINGS = {"bundles": COMPACTED, "progress": COMPACTED | {"segment.bytes": str(16 * 2**20)}}
+# Kafka compacts only closed segments, and each batch adds to the progress topic. Confluent Cloud allows no less.
+SMALL_SEGMENTS = {"segment.bytes": str(50 * 2**20)}
+# An alert may be open for months, and a monitor that has lost its file finds it here.
+SETTINGS = {"bundles": COMPACTED, "progress": COMPACTED | SMALL_SEGMENTS, "alerts": {"retention.ms": "-1"}}
 
 
 @dataclass(frozen=True)

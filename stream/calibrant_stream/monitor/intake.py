@@ -6,19 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from aiokafka import TopicPartition
 
 from calibrant_models.card import CALIBRATED, Card
-from calibrant_models.drift.labels import SHARED_FIELDS, Label, LabelReader
+from calibrant_models.drift.labels import LabelReader, Reading
 from calibrant_models.drift.monitor import Monitor, Scores
 from calibrant_models.drift.store import Store
 from calibrant_models.reports.cells import BadCell
 from calibrant_models.reports.parser import VERSION, weight_and_version
 from calibrant_stream.codecs.calibrated import Run, runs
+from calibrant_stream.codecs.deletions import Deletion
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.records import Record, place
 from calibrant_stream.config import Role, TopicKind
@@ -55,8 +55,8 @@ class Intake:
         self._cluster, self._cards, self._lock = cluster, cards, asyncio.Lock()
         self.partitions = {at: topics[kind] for kind in INPUTS["monitor"] for at in partitions_of(topics[kind])}
         self._positions = stored_positions(self._store, topics)
-        self._readers: dict[str, LabelReader] = {}
-        self._met_unknown_field, self._decoder = False, Decoder(cluster.kafka, "labels")
+        self._reader, self._reader_of = LabelReader(), list[str]()
+        self._decoder = Decoder(cluster.kafka, "labels")
 
     def positions(self) -> dict[TopicPartition, Position]:
         return dict(self._positions)
@@ -91,11 +91,10 @@ class Intake:
                     self._monitor.observe_scores(each)
                 self._store.add("foreign_records", len(records) - sum(len(each.ids) for each in scores))
         elif kind == "labels":
-            labels, refused = await self._labels(records)
+            readings = await self._labels(records)
             with self._advancing(fetched.partition, reached):
-                self._monitor.observe_labels(labels)
-                self._store.add("label_records", len(records))
-                self._store.add("bad_labels", refused)
+                self._monitor.observe_labels([label for each in readings for label in each.labels])
+                self._monitor.observe_label_records([each.problems for each in readings])
         else:
             with self._advancing(fetched.partition, reached):
                 for source, offsets in _origins(records).items():
@@ -108,47 +107,33 @@ class Intake:
             self._store.note(_note(self.partitions[at].kind, at), position.model_dump_json())
         self._positions[at] = position
 
-    async def _labels(self, records: list[Record]) -> tuple[list[Label], int]:
-        self._met_unknown_field = False
+    async def _labels(self, records: list[Record]) -> list[Reading]:
         if not self._decoder.is_prepared(values := [record.value for record in records]):
             await self._context.ask_registry(self._decoder.prepare, values)
-        labels, problems = self._read_labels(records)
+        readings = self._read_labels(records)
         # They may be for a bundle that was announced a moment ago.
-        if (problems or self._met_unknown_field) and await self._cards.refresh_if_behind(self._cluster):
-            labels, problems = self._read_labels(records)
-        if problems:
-            log.warning("Ignoring %d label records. The first is at %s", len(problems), problems[0])
-        return labels, len(problems)
+        if any(each.problems or each.strays for each in readings) and await self._cards.refresh_if_behind(
+            self._cluster
+        ):
+            readings = self._read_labels(records)
+        if bad := [(record, each.problems[0]) for record, each in zip(records, readings, strict=True) if each.problems]:
+            log.warning("%d label records have something unusable. At %s: %s", len(bad), place(bad[0][0]), bad[0][1])
+        return readings
 
-    def _read_labels(self, records: list[Record]) -> tuple[list[Label], list[str]]:
-        for key, card in self._cards.known.items():
-            self._readers[key] = self._readers.get(key) or LabelReader(card.spec)
-        labels, problems = [], []
-        for record in records:
-            fields = None
-            try:
-                if record.value is not None and (fields := self._decoder.decode(record.value)) is not None:
-                    labels += self._read_record(fields)
-            except BadCell as problem:
-                problems.append(f"{place(record)}: {self._decoder.reason(problem, fields or {})}")
-        return labels, problems
+    def _read_labels(self, records: list[Record]) -> list[Reading]:
+        if self._reader_of != (keys := list(self._cards.known)):
+            self._reader, self._reader_of = LabelReader(*(self._cards.known[key].spec for key in reversed(keys))), keys
+        return list(map(self._read_record, records))
 
-    def _read_record(self, fields: dict[str, Any]) -> list[Label]:
-        """By the newest bundle that understands it; and by earlier ones, for the fields that that one lacks."""
-        labels, problems, understood = [], [], False
-        for reader in (self._readers[key] for key in reversed(self._cards.known)):
-            try:
-                labels += reader.read(fields)
-            except BadCell as problem:
-                problems.append(problem)
-                continue
-            fields, understood = reader.unread(fields), True
-            if fields.keys() <= set(SHARED_FIELDS):
-                return labels
-        if not understood:
-            raise problems[0]
-        self._met_unknown_field = True
-        return labels
+    def _read_record(self, record: Record) -> Reading:
+        found = None
+        try:
+            if isinstance(found := self._decoder.decode(record.value, record.key), Deletion):
+                parts = found.id_parts(["id"])
+                return Reading(self._reader.withdrawals(parts[0], found.fields) if parts else [])
+            return Reading() if found is None else self._reader.read(found, record.timestamp / 1000)
+        except BadCell as problem:
+            return Reading(problems=[self._decoder.reason(problem, found if isinstance(found, dict) else {})])
 
 
 def _scores(card: Card, run: Run) -> Scores:
@@ -164,6 +149,7 @@ def _scores(card: Card, run: Run) -> Scores:
         table[weight].to_numpy() if weight else np.ones(len(table)),
         table[VERSION].to_numpy() if card.spec.columns.version else np.full(len(table), np.nan),
         table["status"].to_numpy() == "placeholder",
+        table["status"].to_numpy() == "deleted",
     )
 
 

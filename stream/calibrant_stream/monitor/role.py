@@ -13,16 +13,19 @@ from calibrant_models.drift.alerts import KINDS
 from calibrant_models.drift.monitor import Monitor
 from calibrant_models.drift.overview import COUNTS, Overview, overview
 from calibrant_models.drift.store import STORE_ERRORS, Store, explain_failure
+from calibrant_models.errors import UserError
 from calibrant_stream.config import Role
-from calibrant_stream.kafka.cards import Cards
+from calibrant_stream.kafka.cards import Cards, Refused
 from calibrant_stream.kafka.cluster import Cluster
+from calibrant_stream.kafka.positions import Position
 from calibrant_stream.kafka.topics import INPUTS, Topics
+from calibrant_stream.monitor.episodes import agree, is_behind, meet_webhook, read_told
 from calibrant_stream.monitor.faust_patches import run_agent
 from calibrant_stream.monitor.intake import Intake, alert_on_gaps, stored_positions
 from calibrant_stream.monitor.outbox import deliver, to_topic, to_webhook
 from calibrant_stream.monitor.roles import RoleState, RoleWatch
 from calibrant_stream.monitor.state_file import FileChanged, StateFile
-from calibrant_stream.runtime.lifecycle import CHECK_EVERY_S, Context, Lifecycle, until_first
+from calibrant_stream.runtime.lifecycle import CHECK_EVERY_S, Context, Lifecycle, until_all, until_first
 
 log = logging.getLogger(__name__)
 UPKEEP_EVERY_S = 2
@@ -44,6 +47,8 @@ class MonitorRole:
         self.context, self._settings = context, context.config.monitor
         self.flow: deque[Flow] = deque(maxlen=FLOW_POINTS)
         self.overview, self.updated, self.notice = Overview(), time.time(), ""
+        self.refused: Refused | None = None
+        self._agreed = asyncio.Event()
         self._file, self._lifecycle = StateFile(self._settings.state), Lifecycle(context)
         webhook = self._settings.webhook
         self._post = to_webhook(webhook.get_secret_value(), self._settings) if webhook else None
@@ -52,6 +57,7 @@ class MonitorRole:
         self._tallies = gauge("tally", "What the monitor's file has counted, over all restarts", "what")
         self._figures = gauge("window", "A figure of a variable's window of labels", "bundle", "variable", "figure")
         self._open = gauge("open_alerts", "Alerts that are raised and not cleared", "kind")
+        self._errors = gauge("open_errors", "Open alerts whose severity is error")
         self._backlogs = gauge("backlog_records", "Another role's lag, measured even while it is stopped", "role")
         self._failures = context.endpoints.counter(
             "alert_failures", "Failed tries to deliver an alert", "target", ("topic", "webhook")
@@ -80,10 +86,34 @@ class MonitorRole:
         monitor = Monitor(store, self._settings)
         self._lifecycle = Lifecycle(self.context, partial(stored_positions, store))
         jobs = [self._lifecycle.run(partial(self._work, monitor)), self._keep_up(monitor), self._watch_others(monitor)]
-        jobs.append(deliver(store, "published", to_topic(self.context.config.kafka), self._failures.labels("topic")))
+        self._agreed = asyncio.Event()
+        await until_first(*jobs, self._deliver(store))
+
+    async def _deliver(self, store: Store) -> None:
+        await self._agreed.wait()
+        with store.transaction():
+            meet_webhook(store, self._settings.webhook.get_secret_value() if self._settings.webhook else None)
+        jobs = [deliver(store, "published", to_topic(self.context.config.kafka), self._failures.labels("topic"))]
         if self._post:
             jobs.append(deliver(store, "posted", self._post, self._failures.labels("webhook")))
         await until_first(*jobs)
+
+    async def _agree(self, store: Store, cluster: Cluster, cards: Cards, intake: Intake) -> None:
+        """With the alerts topic, before any alert is sent."""
+        if self._agreed.is_set():
+            return
+        told = []
+        try:
+            told = await read_told(cluster, {card.bundle for card in cards.known.values()})
+        except UserError as lack:
+            log.warning("If the monitor's file is lost, its open alerts will get new ids. %s", lack)
+        if is_behind(store, told) or (self.notice and not told):
+            ends = await cluster.ends(intake.partitions, stable=True)
+            while any(intake.positions().get(at, Position()).offset < end for at, end in ends.items()):
+                await asyncio.sleep(0.2)
+            with store.transaction():
+                agree(store, told)
+        self._agreed.set()
 
     async def _work(self, monitor: Monitor, cluster: Cluster, topics: Topics) -> None:
         context, cards = self.context, Cards(cluster.kafka)
@@ -103,13 +133,17 @@ class MonitorRole:
                 return
             await cards.refresh()
         sources = [topics[kind] for kind in INPUTS["monitor"]]
-        await until_first(run_agent(context, sources, intake), self._follow_cards(monitor, cluster, cards))
+        beside = until_all(
+            self._follow_cards(monitor, cluster, cards), self._agree(monitor.store, cluster, cards, intake)
+        )
+        await until_first(run_agent(context, sources, intake), beside)
 
     async def _follow_cards(self, monitor: Monitor, cluster: Cluster, cards: Cards) -> None:
         """A swap shows even when no record follows it."""
         while True:
             with monitor.store.transaction():
                 monitor.observe_bundle(cards.newest, cards.announced_at)
+            self.refused = cards.refused
             await asyncio.sleep(CHECK_EVERY_S)
             await cards.refresh_if_behind(cluster)
 
@@ -157,5 +191,6 @@ class MonitorRole:
         kinds = Counter(episode.raised["kind"] for episode in self.overview.open)
         for kind in KINDS:
             self._open.labels(kind).set(kinds[kind])
+        self._errors.set(sum(episode.severity == "error" for episode in self.overview.open))
         for watch in self._others:
             self._backlogs.labels(watch.role).set(watch.state.lag.offsets if watch.state.lag else math.nan)

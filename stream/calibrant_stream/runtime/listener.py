@@ -1,8 +1,14 @@
 """A process's HTTP listener, with its metrics, health and readiness."""
 
+import asyncio
 import logging
+import math
+import resource
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from errno import EMFILE, ENFILE
+from functools import partial
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Middleware
@@ -22,6 +28,7 @@ from calibrant_stream.addresses import is_loopback
 
 log = logging.getLogger(__name__)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+IDLE_S = 20  # before a connection with no call in hand is closed
 BACKLOG = 1024  # connections. Past it the system drops them, and a caller learns nothing for a second or more
 
 
@@ -35,6 +42,8 @@ class Listener:
         }
         self.posts: dict[str, Handler] = {}
         self.middlewares: list[Middleware] = []
+        self._busy: set[web.RequestHandler] = set()
+        self._shed_at = -math.inf
         ProcessCollector(registry=self._registry)
         disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -58,10 +67,18 @@ class Listener:
     @asynccontextmanager
     async def listen(self, host: str, ports: Sequence[int], remedy: str) -> AsyncIterator[None]:
         """On the first of the ports that is free."""
-        app = web.Application(middlewares=[*([_refuse_foreign_hosts] if is_loopback(host) else []), *self.middlewares])
+        guards = [*([_refuse_foreign_hosts] if is_loopback(host) else []), *self.middlewares]
+        app = web.Application(
+            middlewares=[web.middleware(lambda request, handler: self._track(request, handler)), *guards]
+        )
         app.add_routes([web.get(path, handler) for path, handler in self.routes.items()])
         app.add_routes([web.post(path, handler) for path, handler in self.posts.items()])
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=self._drain_s)
+        settings: dict[str, Any] = {"keepalive_timeout": IDLE_S, "handler_cancellation": True, "access_log": None}
+        # aiohttp waits that long twice: for a handler to end, and then for it to end after losing its request.
+        runner = web.AppRunner(app, shutdown_timeout=self._drain_s / 2, **settings)
+        asyncio.get_running_loop().set_exception_handler(partial(self._on_loop_error, runner))
+        with suppress(OSError, ValueError):  # the usual soft limit, 1,024, is only for programs that call select()
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         await runner.setup()
         try:
             for port in ports:
@@ -75,6 +92,25 @@ class Listener:
             yield
         finally:
             await runner.cleanup()
+
+    async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._busy.add(request.protocol)
+        try:
+            return await handler(request)
+        finally:
+            self._busy.discard(request.protocol)
+
+    def _on_loop_error(self, runner: web.AppRunner, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Out of file descriptors, asyncio tells of it for each connection that waits, and tries again in a second."""
+        if "socket" not in context or getattr(context.get("exception"), "errno", None) not in (EMFILE, ENFILE):
+            loop.default_exception_handler(context)
+        elif runner.server and loop.time() - self._shed_at > 0.5:
+            idle = [each for each in runner.server.connections if each not in self._busy]  # the oldest first
+            for connection in idle[: (len(idle) + 1) // 2]:
+                connection.force_close()
+            if loop.time() - self._shed_at > IDLE_S:
+                log.warning("No more files can be opened, so idle connections are being closed early")
+            self._shed_at = loop.time()
 
     async def _metrics(self, request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -12,6 +12,7 @@ from aiokafka.errors import KafkaError
 from calibrant_models.card import Card, column_losses
 from calibrant_models.errors import UserError
 from calibrant_models.scoring.model import Model, load_model
+from calibrant_stream.kafka.cards import Refused
 from calibrant_stream.runtime.listener import Listener
 
 log = logging.getLogger(__name__)
@@ -27,20 +28,21 @@ class Served(NamedTuple):
 class Serving:
     """Follows what `wanted` names, and those files' content.
 
-    `check` may refuse a card. `announce` runs before the new model is first used.
+    `check` may refuse a card. `announce` runs before the new model is first used, and when a change is refused.
     """
 
     def __init__(
         self,
         listener: Listener,
         wanted: Callable[[], Served],
-        announce: Callable[[Card], Awaitable[None]] | None = None,
+        announce: Callable[[Card, Refused | None], Awaitable[None]] | None = None,
         check: Callable[[Card], None] | None = None,
     ) -> None:
         self._wanted, self._announce, self._check = wanted, announce, check
         self._seen = self._fingerprint()
         self._swaps = listener.counter("swaps", "New bundles or policies", "outcome", ("taken", "refused"))
-        self.model = self._load(None)
+        self.refused: Refused | None = None
+        self._path, self.model = self._load(None)
 
     async def follow(self) -> None:
         while True:
@@ -48,18 +50,25 @@ class Serving:
             if (fingerprint := self._fingerprint()) == self._seen:
                 continue
             try:
-                await self._take(await asyncio.to_thread(self._load, self.model.card))
+                await self._take(*await asyncio.to_thread(self._load, self.model.card))
             except (ConnectionError, KafkaError, TimeoutError):  # nothing is wrong with it, so it is tried again
                 raise
             except Exception as error:  # whatever is wrong with the new one, the old one still works
                 self._swaps.labels("refused").inc()
                 log.error("Refused the change, and still serving %s: %s", self.model.card.key, error)
+                self.refused = Refused(str(error), str(self._path))
+                await self._tell(self.model.card, self.refused)
             self._seen = fingerprint
 
-    async def _take(self, model: Model) -> None:
-        if model.card.key != self.model.card.key:
-            if self._announce:
-                await self._announce(model.card)
+    async def _tell(self, card: Card, refused: Refused | None) -> None:
+        if self._announce:
+            await self._announce(card, refused)
+
+    async def _take(self, path: Path, model: Model) -> None:
+        if (changed := model.card.key != self.model.card.key) or self.refused:
+            await self._tell(model.card, None)
+        self._path, self.refused = path, None
+        if changed:
             self.model = model
             self._swaps.labels("taken").inc()
             log.info("Now serving %s", model.card.key)
@@ -73,12 +82,12 @@ class Serving:
                 found.append((stat.st_ino, stat.st_size, stat.st_mtime_ns))
         return found
 
-    def _load(self, old: Card | None) -> Model:
-        model = load_model(*self._wanted())
+    def _load(self, old: Card | None) -> tuple[Path, Model]:
+        model = load_model(*(wanted := self._wanted()))
         if old and (changes := column_losses(old.columns, model.card.columns)):
             raise UserError(f"it {changes}, which readers of the scores may need. To take it even so, restart")
         if self._check:
             self._check(model.card)
         # The whole path works, and its kernels are compiled, before any record waits on it.
         model.score(model.bundle.probes.texts)
-        return model
+        return wanted.bundle.resolve(), model

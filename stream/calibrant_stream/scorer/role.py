@@ -24,7 +24,7 @@ from calibrant_models.reports.status import STATUS_NAMES
 from calibrant_models.scoring.model import CLOCK
 from calibrant_stream.codecs.formats import Decoder, Encoder
 from calibrant_stream.config import TopicKind, read_config
-from calibrant_stream.kafka.cards import announce
+from calibrant_stream.kafka.cards import Refused, announce
 from calibrant_stream.kafka.clients import fence, new_consumer, new_producer, running
 from calibrant_stream.kafka.cluster import Cluster, Offsets
 from calibrant_stream.kafka.membership import Membership
@@ -83,9 +83,9 @@ class Scorer:
         if strays := sorted(self.context.config.kafka.fields.keys() - known):
             raise UserError(f"[kafka.fields] names {strays[0]!r}, which bundle {new.bundle} does not read.")
 
-    async def _announce(self, card: Card) -> None:
+    async def _announce(self, card: Card, refused: Refused | None) -> None:
         await self.context.ask_registry(self.codecs.encoder.prepare, card.columns)
-        await announce(self.context.config.kafka, card)
+        await announce(self.context.config.kafka, card, refused)
 
     async def _work(self, cluster: Cluster, topics: Topics) -> None:
         try:
@@ -179,7 +179,7 @@ class _Session:
         """
         kafka, endpoints = self._kafka, self._context.endpoints
         endpoints.working, self._checkpoints = False, {}
-        await announce(kafka, self._scorer.source.model.card)
+        await announce(kafka, self._scorer.source.model.card, self._scorer.source.refused)
         if ids := [kafka.transactional_id(each.partition) for each in sorted(partitions)]:
             await until_all(*(fence(kafka, id_) for id_ in ids))
             self._checkpoints = await self._recover(partitions)

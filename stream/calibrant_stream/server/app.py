@@ -21,16 +21,17 @@ from calibrant_stream.config import Scorer
 from calibrant_stream.runtime.lifecycle import DRAIN_WITHIN_S, until_first
 from calibrant_stream.runtime.listener import Handler, Listener
 from calibrant_stream.runtime.serving import Served, Serving
-from calibrant_stream.server.batcher import Batcher
+from calibrant_stream.server.batcher import Batcher, Overloaded
 from calibrant_stream.server.openapi import describe
 
 log = logging.getLogger(__name__)
 TOKEN_VARIABLE = "CALIBRANT_SERVE_TOKEN"
 OPEN_PATHS = ("/healthz", "/readyz")
 MOST_REPORTS = 1000
-MOST_UPLOADS = 128  # bodies that are still arriving
+MOST_UPLOAD_BYTES = 128 * 2**20  # of bodies that are still arriving
+SMALL_BODY_BYTES = 32_768  # such a one is always taken
 UPLOAD_WITHIN_S = 10
-STATUSES = ("200", "400", "408", "413", "422", "500", "503")
+STATUSES = ("200", "400", "408", "413", "422", "499", "500", "503")
 
 
 class Refusal(Exception):
@@ -46,7 +47,8 @@ class Server:
                 f"--host {host} lets other machines call. Set {TOKEN_VARIABLE} to a secret for them to send."
             )
         self._listener = listener = Listener("serve", drain_s=DRAIN_WITHIN_S)
-        self._serving, self._batcher, self._uploads = Serving(listener, lambda: served), Batcher(), 0
+        self._serving, self._batcher = Serving(listener, lambda: served), Batcher()
+        self._upload_bytes, self._stopping = 0, False
         self._requests = listener.counter("requests", "Calls of /score", "status", STATUSES)
         self._reports = listener.counter("reports", "Reports answered")
         self._seconds = listener.histogram("request_seconds", "From a call to its records")
@@ -58,6 +60,7 @@ class Server:
         async def listen() -> None:
             async with self._listener.listen(self._host, [self._port], "Choose another --port."):
                 await stop.wait()
+                self._stopping = True
 
         await until_first(listen(), self._batcher.run(), self._serving.follow())
 
@@ -78,37 +81,41 @@ class Server:
             self._seconds.observe(time.monotonic() - began)
         except Refusal as refusal:
             response = _json(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 503 else None)
+        except asyncio.CancelledError:
+            self._requests.labels(499).inc()
+            if self._stopping:
+                log.warning("Dropped a call after %.0f s without an answer, on stopping", time.monotonic() - began)
+            raise
         self._requests.labels(response.status).inc()
         return response
 
     async def _records(self, request: web.Request) -> bytes:
         if (explain := request.query.get("explain", "false").lower()) not in ("true", "false", "1", "0"):
             raise Refusal(422, "explain is true or false", field="explain")
-        self._check_room()
         given, model = await self._body(request), self._serving.model
-        self._check_room()
         reports = _reports(model, given)
         try:
             rows = await self._batcher.score(model, reports, explain=explain in ("true", "1")) if given else []
+        except Overloaded:
+            raise Refusal(503, "the server is overloaded") from None
         except Exception as error:
             log.error("Scoring failed with %s", type(error).__name__)  # a library's message may quote the text
             raise Refusal(500, f"the encoder fails with {type(error).__name__}") from None
         self._reports.inc(len(rows))
         return b"[%b]" % b",".join(rows) if isinstance(given, list) else rows[0]
 
-    def _check_room(self) -> None:
-        if self._batcher.full or self._uploads >= MOST_UPLOADS:
-            raise Refusal(503, "the server is overloaded")
-
     async def _body(self, request: web.Request) -> Any:
         too_large = Refusal(413, f"a body may have {MOST_RECORD_BYTES:,} bytes. Send fewer reports at a time")
         if (request.content_length or 0) > MOST_RECORD_BYTES:
             raise too_large
-        body, self._uploads = bytearray(), self._uploads + 1
+        body = bytearray()
         try:
             async with asyncio.timeout(UPLOAD_WITHIN_S):
                 while len(body) <= MOST_RECORD_BYTES and (piece := await request.content.readany()):
                     body += piece
+                    self._upload_bytes += len(piece)
+                    if self._upload_bytes > MOST_UPLOAD_BYTES and len(body) > SMALL_BODY_BYTES:
+                        raise Refusal(503, "the server is overloaded")
             if len(body) > MOST_RECORD_BYTES:
                 raise too_large
             return orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
@@ -119,7 +126,7 @@ class Server:
         except (ConnectionError, web.RequestPayloadError):
             raise Refusal(400, "the body is cut short, or does not fit its Content-Encoding") from None
         finally:
-            self._uploads -= 1
+            self._upload_bytes -= len(body)
 
 
 def _reports(model: Model, given: Any) -> Reports:

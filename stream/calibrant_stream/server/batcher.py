@@ -1,60 +1,99 @@
-"""Scoring concurrent calls together, and knowing when there are too many."""
+"""Scoring concurrent calls together and in turns, and knowing when there are too many."""
 
 import asyncio
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 
+from calibrant_kernels.arrays import Ints
 from calibrant_models.progress import IN_FLIGHT
 from calibrant_models.reports.parser import Reports
 from calibrant_models.scoring.model import CLOCK, Model
 from calibrant_stream.codecs.arrow import json_rows
 
-BATCH_REPORTS = 256
+# Work is counted in usual reports.
+BATCH_WORK = 256
+LEAST_TURN, TURN_S = 32, 0.1
 MOST_WAIT_S = 2.0
-MOST_CHARACTERS = 32 * 2**20  # of the narratives that wait
-ALWAYS_ROOM_FOR = 64  # reports, as the first estimates of speed are rough
+ALWAYS_ROOM_FOR = 64  # as the first estimates of speed are rough
+USUAL_CHARACTERS, USUAL_SENTENCES = 1000, 8
 MEMORY = 0.9  # of the estimate of speed, from one batch to the next
 
 
-@dataclass(frozen=True)
+class Overloaded(Exception):
+    """The call would wait too long for the others."""
+
+
+@dataclass(eq=False)
 class _Call:
     model: Model
     reports: Reports
     explain: bool
+    work: Ints  # of its first 0, 1, 2, … reports
     reply: asyncio.Future[list[bytes]]
+    scored_at_us: int  # of its first report, so that a later one in a list is the later version
+    taken: int = 0
+    rows: dict[int, bytes] = field(default_factory=dict)
+
+    @property
+    def work_left(self) -> int:
+        return int(self.work[-1] - self.work[len(self.rows)])
+
+
+@dataclass(frozen=True)
+class _Turn:
+    call: _Call
+    rows: range
+
+    @property
+    def work(self) -> int:
+        return int(self.call.work[self.rows.stop] - self.call.work[self.rows.start])
 
 
 class Batcher:
-    """No call waits for company: a batch is whatever has come while the cores were busy."""
+    """No call waits for company: a batch is whatever has come while the cores were busy.
+
+    A large call is scored a turn at a time, and goes to the back of the queue after each. So it delays a small one by a
+    turn, and takes no further turn once its caller has gone.
+    """
 
     def __init__(self) -> None:
-        self._calls: deque[_Call] = deque()
+        self._queue: deque[_Call] = deque()
+        self._unanswered: set[_Call] = set()
         self._arrived = asyncio.Event()
-        self._work, self._characters = 0, 0  # of the calls that have no reply yet
         self._seconds, self._done = 0.0, 1e-9
 
-    @property
-    def full(self) -> bool:
-        wait_s = self._work * (self._seconds / self._done or MOST_WAIT_S) / IN_FLIGHT
-        return self._characters > MOST_CHARACTERS or (self._work > ALWAYS_ROOM_FOR and wait_s > MOST_WAIT_S)
-
     async def score(self, model: Model, reports: Reports, *, explain: bool) -> list[bytes]:
-        """Each report's record, as JSON."""
-        call = _Call(model, reports, explain, asyncio.get_running_loop().create_future())
-        work, characters = _work(call), sum(len(text or "") for text in reports.texts)
-        self._work, self._characters = self._work + work, self._characters + characters
-        self._calls.append(call)
+        """Each report's record, as JSON. Raises Overloaded."""
+        sizes = np.array([1 + len(text or "") // USUAL_CHARACTERS for text in reports.texts])
+        # Explaining a report scores it again for each sentence.
+        work = np.r_[0, np.cumsum(sizes * (USUAL_SENTENCES if explain else 1))]
+        # Taking turns, no other call gets more done than this one before this one ends; but each gets a turn.
+        ahead = sum(min(other.work_left, max(int(work[-1]), self._turn)) for other in self._unanswered)
+        if ahead > ALWAYS_ROOM_FOR and ahead * self._seconds_each / IN_FLIGHT > MOST_WAIT_S:
+            raise Overloaded
+        call = _Call(model, reports, explain, work, asyncio.Future(), CLOCK.reserve(len(sizes)))
+        self._unanswered.add(call)
+        self._queue.append(call)
         self._arrived.set()
         try:
             return await call.reply
         finally:
-            self._work, self._characters = self._work - work, self._characters - characters
+            self._unanswered.remove(call)
 
     async def run(self) -> None:
         await asyncio.gather(*(self._keep_scoring() for _ in range(IN_FLIGHT)))
+
+    @property
+    def _seconds_each(self) -> float:
+        return self._seconds / self._done or MOST_WAIT_S
+
+    @property
+    def _turn(self) -> int:
+        return int(np.clip(TURN_S / self._seconds_each, LEAST_TURN, BATCH_WORK))
 
     async def _keep_scoring(self) -> None:
         while await self._arrived.wait():
@@ -63,42 +102,47 @@ class Batcher:
             else:
                 self._arrived.clear()
 
-    def _take(self) -> list[_Call]:
-        batch: list[_Call] = []
-        work = 0
-        while self._calls and work < BATCH_REPORTS:
-            if batch and (self._calls[0].model, self._calls[0].explain) != (batch[0].model, batch[0].explain):
+    def _take(self) -> list[_Turn]:
+        batch: list[_Turn] = []
+        work, turn = 0, self._turn
+        for _ in range(len(self._queue)):
+            call = self._queue[0]
+            if batch and (
+                work >= BATCH_WORK or (call.model, call.explain) != (batch[0].call.model, batch[0].call.explain)
+            ):
                 break
-            if not (call := self._calls.popleft()).reply.done():  # or its caller has gone
-                batch.append(call)
-                work += _work(call)
+            if self._queue.popleft().reply.done():  # its caller has gone, or it has failed
+                continue
+            end = max(int(np.searchsorted(call.work, call.work[call.taken] + turn, "right")) - 1, call.taken + 1)
+            batch.append(_Turn(call, range(call.taken, end)))
+            call.taken, work = end, work + batch[-1].work
+            if end < len(call.reports.texts):
+                self._queue.append(call)
         return batch
 
-    async def _answer(self, batch: list[_Call]) -> None:
-        began, start = time.monotonic(), 0
+    async def _answer(self, batch: list[_Turn]) -> None:
+        began = time.monotonic()
         try:
-            rows = await asyncio.to_thread(_score, batch)
+            rows = iter(await asyncio.to_thread(_score, batch))
         except Exception as error:
             if len(batch) > 1:  # so that one caller's report fails no other's
-                for call in batch:
-                    await self._answer([call])
-            elif not batch[0].reply.done():
-                batch[0].reply.set_exception(error)
+                for turn in batch:
+                    await self._answer([turn])
+            elif not batch[0].call.reply.done():
+                batch[0].call.reply.set_exception(error)
             return
         self._seconds = MEMORY * self._seconds + time.monotonic() - began
-        self._done = MEMORY * self._done + sum(map(_work, batch))
-        for call in batch:
-            own, start = rows[start : start + len(call.reports.texts)], start + len(call.reports.texts)
-            if not call.reply.done():
-                call.reply.set_result(own)
+        self._done = MEMORY * self._done + sum(turn.work for turn in batch)
+        for turn in batch:
+            (call := turn.call).rows.update(zip(turn.rows, rows, strict=False))
+            if not call.work_left and not call.reply.done():
+                call.reply.set_result([call.rows[row] for row in range(len(call.rows))])
 
 
-def _work(call: _Call) -> int:
-    """In reports. Explaining one scores it again for each sentence, of which there are about eight."""
-    return len(call.reports.texts) * (8 if call.explain else 1)
-
-
-def _score(batch: list[_Call]) -> list[bytes]:
-    texts = [text for call in batch for text in call.reports.texts]
-    reports = Reports(texts, pa.concat_tables(call.reports.fields for call in batch))
-    return json_rows(batch[0].model.score_reports(reports, CLOCK.reserve(len(texts)), explain=batch[0].explain)[0])
+def _score(batch: list[_Turn]) -> list[bytes]:
+    texts = [turn.call.reports.texts[row] for turn in batch for row in turn.rows]
+    fields = pa.concat_tables(turn.call.reports.fields.slice(turn.rows.start, len(turn.rows)) for turn in batch)
+    times = np.concatenate([turn.call.scored_at_us + np.array(turn.rows) for turn in batch])
+    table = batch[0].call.model.score_reports(Reports(texts, fields), 0, explain=batch[0].call.explain)[0]
+    at = table.column_names.index("scored_at")
+    return json_rows(table.set_column(at, table.field(at), pa.array(times, table.field(at).type)))

@@ -1,29 +1,21 @@
-"""The Parquet folder, and the ledger that lets sinks write each record to it exactly once.
+"""The ledger that lets sinks write each record to their folder exactly once.
 
 A file is committed by creating a marker in the ledger under the next number. That fails if the name is taken, so of
 two sinks that hold the same records only one wins. The file is then moved into view; if its writer dies first,
 whoever resumes the partition does that. Resuming reads only the ledger, so users may delete old files.
 """
 
-import logging
 import uuid
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import PurePosixPath
-from typing import NamedTuple
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from calibrant_models.stored import Stored, check_format
-from calibrant_stream.codecs.arrow import write_parquet
 from calibrant_stream.kafka.clients import StartOver
 from calibrant_stream.kafka.positions import Position
+from calibrant_stream.sink.folder import LEDGER
 from calibrant_stream.sink.stores import Store
 
-log = logging.getLogger(__name__)
 FORMAT = 2
-LEDGER = ".ledger"  # no name in it ends in .parquet, so that no glob finds it
 MARKERS_KEPT = 100
 
 
@@ -35,27 +27,6 @@ class Marker(Stored):
     staged: str | None  # None where only the position has moved
     file: str | None
     position: Position | None = None
-
-
-class Folder(NamedTuple):
-    """Where the files with one set of columns go."""
-
-    prefix: str  # "" for the first set, then "v2/" and so on
-    columns: pa.Schema
-
-
-def folder_for(store: Store, columns: pa.Schema) -> Folder:
-    """The one that has these columns in some order, or else a new one."""
-    for number in count(1):
-        name, prefix = (f"{LEDGER}/columns-{number}", f"v{number}/") if number > 1 else (f"{LEDGER}/columns", "")
-        if store.get(name) is None and store.create(name, _parquet(columns.empty_table())) and prefix:
-            log.warning("The columns have changed, so records with the new ones go to the folder %s", prefix)
-        if (content := store.get(name)) is None:
-            raise StartOver(f"{name} has gone from the sink's folder")
-        stored = pq.read_schema(pa.BufferReader(content))
-        if {(each.name, each.type) for each in stored} == {(each.name, each.type) for each in columns}:
-            break
-    return Folder(prefix, stored)
 
 
 class Ledger:
@@ -87,13 +58,13 @@ class Ledger:
         position = Ledger(self._store, topic_id, self._partition).resume()
         return position and position.model_copy(update={"topic_id": topic_id})
 
-    def commit(self, table: pa.Table | None, position: Position, prefix: str = "") -> None:
-        """The rows since `resume` or the last commit, if there are any, and the position after them."""
+    def commit(self, content: bytes | None, position: Position) -> None:
+        """A file of the rows since `resume` or the last commit, if there are any, and the position after them."""
         store, path, staged, file = self._store, f"{self._path}/{self._number:020d}.marker", None, None
-        if table is not None:
+        if content is not None:
             staged = f"{self._number:020d}.{uuid.uuid4().hex}.staged"
-            file = f"{prefix}{datetime.now(UTC):%Y-%m-%d}/{self._name}-{self._number:012d}.parquet"
-            store.put(f"{self._path}/{staged}", _parquet(table))
+            file = f"{datetime.now(UTC):%Y-%m-%d}/{self._name}-{self._number:012d}.parquet"
+            store.put(f"{self._path}/{staged}", content)
         marker = Marker(next_offset=position.offset, staged=staged, file=file, position=position)
         won = store.create(path, marker.model_dump_json().encode())
         markers = self._names(".marker")
@@ -115,8 +86,3 @@ class Ledger:
     def _reveal(self, marker: Marker) -> None:
         if marker.staged and marker.file:
             self._store.move(f"{self._path}/{marker.staged}", marker.file)
-
-
-def _parquet(table: pa.Table) -> bytes:
-    write_parquet(content := pa.BufferOutputStream(), table.schema, [table])
-    return bytes(content.getvalue())

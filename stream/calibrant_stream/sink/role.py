@@ -1,6 +1,7 @@
 """The sink: every calibrated record into Parquet, exactly once."""
 
 import asyncio
+import logging
 import math
 import time
 from contextlib import suppress
@@ -10,7 +11,7 @@ import pyarrow as pa
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from calibrant_models.card import Card, parquet_metadata
+from calibrant_models.card import Card
 from calibrant_models.scoring.model import raw_probabilities
 from calibrant_stream.codecs.calibrated import Run, runs
 from calibrant_stream.codecs.records import Record
@@ -21,9 +22,11 @@ from calibrant_stream.kafka.membership import Membership
 from calibrant_stream.kafka.positions import Fetched, Position, locate
 from calibrant_stream.kafka.topics import Topic, Topics
 from calibrant_stream.runtime.lifecycle import Context, Lifecycle
-from calibrant_stream.sink.ledger import LEDGER, Folder, Ledger, folder_for
+from calibrant_stream.sink.folder import LEDGER, file_content, gather_old_folders, keep_card
+from calibrant_stream.sink.ledger import Ledger
 from calibrant_stream.sink.stores import open_store
 
+log = logging.getLogger(__name__)
 POLL_S = 0.5
 POLL_RECORDS = 2048
 DECODE_BYTES = 2 * 2**20  # records wait as JSON until there are this many, so that tables are not tiny
@@ -37,7 +40,6 @@ class _Pending:
     ledger: Ledger
     position: Position
     opened: float = math.inf  # until the position has moved
-    prefix: str = ""  # of its folder
     cards: dict[str, Card] = field(default_factory=dict)
     tables: list[pa.Table] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
@@ -50,6 +52,10 @@ class _Pending:
 
     def advance(self, fetched: Fetched) -> None:
         self.position, self.opened = self.position.past(fetched), min(self.opened, time.monotonic())
+
+    def commit(self) -> None:
+        weights = {card.bundle: card.spec.columns.weight for card in self.cards.values()}
+        self.ledger.commit(file_content(pa.concat_tables(self.tables), weights) if self.tables else None, self.position)
 
 
 class Sink:
@@ -77,7 +83,7 @@ class _Session:
         self._cluster, self._topic, self._consumer, self._cards = cluster, topic, consumer, Cards(cluster.kafka)
         self._pending: dict[TopicPartition, _Pending] = {}
         self._untold: dict[TopicPartition, Position] = {}  # committed, and not yet copied to the group
-        self._folders: dict[str, Folder] = {}  # by card
+        self._kept_cards: set[str] = set()
 
     async def run(self) -> None:
         member, stop_by = Membership(self._consumer, self._topic.name, self._resume, self._release), math.inf
@@ -116,6 +122,8 @@ class _Session:
             if gaps:
                 await asyncio.to_thread(ledger.commit, None, position)
             self._pending[at], self._untold[at] = _Pending(ledger, position), position
+        if moved := await asyncio.to_thread(gather_old_folders, self._sink.store):
+            log.info("Moved %d files from v2 and the like to their days' folders, where every reader finds them", moved)
         self._context.endpoints.working = True
         return {partition: pending.position.offset for partition, pending in self._pending.items()}
 
@@ -129,12 +137,13 @@ class _Session:
         at = fetched.partition
         for run in runs(fetched.records):
             card = await self._cards.get(run.card)
-            if card.key not in self._folders:
-                self._folders[card.key] = await asyncio.to_thread(folder_for, self._sink.store, card.raw_columns)
-            if (prefix := self._folders[card.key].prefix) != self._pending[at].prefix:
+            if card.bundle not in self._kept_cards:
+                await asyncio.to_thread(keep_card, self._sink.store, card)
+                self._kept_cards.add(card.bundle)
+            if any(other.raw_columns != card.raw_columns for other in self._pending[at].cards.values()):
                 await self._flush([at])
             pending = self._pending[at]
-            pending.prefix, pending.cards[card.key] = prefix, card
+            pending.cards[card.key] = card
             pending.records += run.records
             pending.record_bytes += sum(record.serialized_value_size for record in run.records)
             pending.advance(replace(fetched, records=run.records, until=run.records[-1].offset + 1))
@@ -143,9 +152,7 @@ class _Session:
             self._decode(self._pending[at])
 
     def _decode(self, pending: _Pending) -> None:
-        if tables := [
-            _with_raw(run, pending.cards[run.card], self._folders[run.card].columns) for run in runs(pending.records)
-        ]:
+        if tables := [_with_raw(run, pending.cards[run.card]) for run in runs(pending.records)]:
             pending.tables.append(pa.concat_tables(tables).combine_chunks())
             pending.table_bytes += pending.tables[-1].nbytes
         pending.records, pending.record_bytes = [], 0
@@ -162,16 +169,13 @@ class _Session:
         for partition in partitions:
             if partition not in self._pending or self._pending[partition].opened == math.inf:
                 continue
-            pending, table = self._pending.pop(partition), None  # so that a commit in doubt is never tried twice
+            pending = self._pending.pop(partition)  # so that a commit in doubt is never tried twice
             self._decode(pending)
-            if pending.tables:
-                metadata = parquet_metadata(list(pending.cards.values()))
-                table = pa.concat_tables(pending.tables).replace_schema_metadata(metadata)
-            await asyncio.to_thread(pending.ledger.commit, table, pending.position, pending.prefix)
+            await asyncio.to_thread(pending.commit)
             self._pending[partition] = _Pending(pending.ledger, pending.position)
             self._untold[partition] = pending.position
-            if table:
-                self._sink.rows.inc(len(table))
+            if pending.tables:
+                self._sink.rows.inc(sum(map(len, pending.tables)))
                 self._sink.files.inc()
 
     async def _tell_group(self) -> None:
@@ -184,8 +188,8 @@ class _Session:
                 self._untold = {}
 
 
-def _with_raw(run: Run, card: Card, columns: pa.Schema) -> pa.Table:
-    table = run.table(card)
+def _with_raw(run: Run, card: Card) -> pa.Table:
+    table, columns = run.table(card), card.raw_columns
     null = table["status"].to_numpy() != "ok"
     found = dict(zip(table.column_names, table.columns, strict=True)) | raw_probabilities(card, run.logits, null)
     return pa.table([found[name] for name in columns.names], columns)

@@ -2,10 +2,11 @@
 
 import itertools
 import os
+import shutil
 import threading
 import uuid
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -31,7 +32,7 @@ class Store(Protocol):
     def get(self, name: str) -> bytes | None: ...
 
     def list(self, folder: str) -> dict[str, float]:
-        """Everything under it, with the time at which it was written."""
+        """Everything under it, with the time at which it was written. "" is the whole store."""
 
     def move(self, name: str, target: str) -> None:
         """The target appears whole. Nothing happens if the name has been moved already."""
@@ -82,7 +83,7 @@ class DiskStore:
         found: dict[str, float] = {}
         with suppress(FileNotFoundError):
             for entry in list(os.scandir(self._root / folder)):
-                name = f"{folder}/{entry.name}"
+                name = f"{folder}/{entry.name}".removeprefix("/")
                 with suppress(FileNotFoundError):
                     found |= self.list(name) if entry.is_dir() else {name: entry.stat().st_mtime}
         return found
@@ -101,6 +102,10 @@ class DiskStore:
     def delete(self, name: str) -> None:
         (self._root / name).unlink(missing_ok=True)
 
+    def download(self, name: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self._root / name, path)
+
 
 class S3Store(Bucket):
     def check(self, folder: str) -> None:
@@ -112,12 +117,18 @@ class S3Store(Bucket):
             start.wait()
             return self.put_if_absent(name, uuid.uuid4().bytes)
 
+        def finish(name: str) -> bool:
+            try:
+                return self.put_if_absent(name, b"late")
+            finally:
+                self.delete(name)
+
         with ThreadPoolExecutor(start.parties) as racers:
-            won = Counter(itertools.compress(entries := names * RACERS, racers.map(race, entries)))
-        for name in names:
-            won[name] += self.put_if_absent(name, b"late")
-            self.delete(name)
-        if (winners := max(won.values())) > 1:
+            first = [racers.submit(race, name) for name in names * RACERS]
+            wait(first)
+            outcomes = [each.result() for each in [*first, *(racers.submit(finish, name) for name in names)]]
+        won = Counter(itertools.compress(itertools.cycle(names), outcomes))
+        if (winners := max(won.values(), default=0)) > 1:
             raise UserError(
                 f"{self.url} let {winners} writers create one object, though each said If-None-Match. "
                 "Sinks could then write records twice. Use a store that has conditional writes."

@@ -4,6 +4,8 @@ import os
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from calibrant_models.errors import NEEDS_POSIX, UserError
+
 _repairs: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 
 
@@ -17,4 +19,6 @@ def _repair() -> None:
         function(owner)
 
 
+if not hasattr(os, "register_at_fork"):
+    raise UserError(NEEDS_POSIX)
 os.register_at_fork(after_in_child=_repair)

@@ -1,0 +1,51 @@
+"""Finding the scored Parquet files and their cards, even in a folder that is being compacted."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from calibrant.tables.parquet import parquet_files
+from calibrant.tables.remote import mirror
+from calibrant_models.card import BACKFILL_CARD
+from calibrant_models.errors import UserError
+from calibrant_models.reports.source import TableSource
+from calibrant_stream.sink.folder import CARDS, LEDGER, whole_listing
+from calibrant_stream.sink.stores import DiskStore
+
+T = TypeVar("T")
+NOT_SCORED = "Give a file that `calibrant score` wrote, or the sink's folder."
+
+
+def read_steadily(source: TableSource, read: Callable[[TableSource, list[Path]], T]) -> T:
+    """`read` gets the source's Parquet files, if it has any. If one goes meanwhile, it reads a copy instead."""
+    if not (path := source.path).is_dir():
+        return read(source, [path] if path.suffix.lower() == ".parquet" and path.is_file() else [])
+    if not (files := list(map(Path, whole_listing(lambda: list(map(str, parquet_files(path))))))):
+        raise UserError(f"{path} holds no Parquet files. {NOT_SCORED}")
+    try:
+        result = read(source, files)
+        if all(map(Path.exists, files)):
+            return result
+    except Exception:  # each library has its own way to miss a file
+        if all(map(Path.exists, files)):
+            raise
+    with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
+        mirror(DiskStore(path), copy := Path(scratch) / "scored")
+        if sink := sink_above(path):
+            mirror(DiskStore(sink / CARDS), copy / CARDS)
+        return read(replace(source, path=copy), parquet_files(copy))
+
+
+def sink_above(path: Path) -> Path | None:
+    """The sink's folder, if the path is that, or one of its days or files."""
+    return next((each for each in [path.resolve(), *path.resolve().parents[:3]] if (each / LEDGER).is_dir()), None)
+
+
+def card_in(sink: Path, bundle: str) -> Path | None:
+    return path if (path := sink / CARDS / f"{bundle}.json").is_file() else None
+
+
+def backfill_cards(path: Path) -> list[Path]:
+    return [each for each in sorted(path.rglob(f"{BACKFILL_CARD}/part-*")) if each.stat().st_size]
