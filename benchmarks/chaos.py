@@ -1,4 +1,4 @@
-"""Random faults under steady traffic, with two scorers and two sinks, and then a count of everything.
+"""Random faults and compactions under steady traffic with deletes, and then a count of everything.
 
 Usage: python -m benchmarks.chaos [--brokers 1|3] [--faults N] [--seed N]
 """
@@ -12,17 +12,65 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
 from benchmarks.output import show
+from calibrant.analysis.aggregation.aggregate import aggregate
+from calibrant.tables.source import FileSource
 from calibrant_stream.config import ROLES
 from calibrant_stream.local.broker import local_broker
 from tests.support import tiny
 from tests.support.brokers import ThreeBrokers
-from tests.support.faults import FAULTS, ROLE_FAULTS, start, traffic
+from tests.support.faults import FAULTS, ROLE_FAULTS, run_compact, start, traffic
 from tests.support.rig import Rig, reports
 
 RATE, MOST_SECONDS_A_FAULT = 20, 30
 ROLLING_RESTART_SHARE = 0.25  # as likely as another fault, since it takes several times as long
+
+
+# A merge drops copies of rows, which could hide a sink's fault. So each file that a sink wrote is also kept aside.
+KEEPING = """
+import os, contextlib
+from calibrant_stream.sink.stores import DiskStore
+delete = DiskStore.delete
+def keeping(store, name):
+    if name.endswith(".parquet") and "merged" not in name:
+        with contextlib.suppress(FileExistsError):
+            os.link(f"parquet/{name}", f"written/all/{os.path.basename(name)}")
+    delete(store, name)
+DiskStore.delete = keeping
+"""
+
+
+class KeepingRig(Rig):
+    def sink_folder(self):
+        (kept := self.folder / "written" / "all").mkdir(parents=True, exist_ok=True)
+        for file in self.config.sink.path.glob("*/*.parquet"):
+            if "merged" not in file.name and not (kept / file.name).exists():
+                (kept / file.name).hardlink_to(file)
+        return kept.parent
+
+
+def compactions(rng, sent, deleted):
+    def compact(rig, *options, killed):
+        """Afterwards `aggregate` must count each report that had reached the folder, and none deleted by then."""
+        await_recovery(rig, len(before := list(sent)) + len(gone := list(deleted)))
+        time.sleep(2 * rig.config.sink.roll_s)  # for the partitions that were behind the others
+        run_compact(rig, *options, killed_at=rng.randrange(40) if killed else None, prelude=KEEPING)
+        assert len(before) - len(deleted) <= counted(rig) <= len(sent) - len(gone)
+
+    return {
+        f"{'kill -9 ' * killed}{' '.join(['compact', *options])}": lambda rig, o=options, k=killed: compact(
+            rig, *o, killed=k
+        )
+        for options in ([], ["--purge"])
+        for killed in (False, True)
+    }
+
+
+def counted(rig):
+    [row] = aggregate(FileSource(rig.config.sink.path), []).table[:1].to_pylist()
+    return row["reports"] + row["unscored"]
 
 
 def cluster_faults(cluster, rng):
@@ -36,9 +84,9 @@ def cluster_faults(cluster, rng):
     }
 
 
-def await_recovery(rig, sent):
-    """Until all five roles are ready, and everything sent so far has reached Parquet's ledger and the monitor."""
-    target, processes = len(sent), [process for role in ROLES for process in rig.running(role)]
+def await_recovery(rig, target):
+    """Until all five roles are ready, and that many records have reached Parquet's ledger and the monitor."""
+    processes = [process for role in ROLES for process in rig.running(role)]
     assert len(processes) == 5, f"a role has exited\n{rig.log()[-6000:]}"
     rig.wait(lambda: rig.count("records") >= target and rig.rows() >= target)
     for process in processes:
@@ -54,22 +102,28 @@ def main(brokers, count, seed):
         folder, faults = Path(scratch), cluster_faults(kafka, rng) if brokers == 3 else FAULTS
         encoder = tiny.write_encoder(folder / "encoder")
         first, second = (tiny.write_bundle(folder / f"bundle{n}", encoder, seed=n) for n in (1, 2))
-        weights = [ROLLING_RESTART_SHARE if "rolling" in name else 1 for name in faults]
-        with Rig(kafka, folder, first, sink={"roll_s": 1}) as rig:
+        with KeepingRig(kafka, folder, first, sink={"roll_s": 1}) as rig:
             rig.spare_bundle = second
             for role in ("scorer", "scorer", "sink", "sink", "monitor"):
                 start(rig, role)
-            with traffic(rig, reports(RATE * MOST_SECONDS_A_FAULT * count, seed), RATE) as sent:
+            with traffic(rig, reports(RATE * MOST_SECONDS_A_FAULT * count, seed), RATE, deleted := []) as sent:
+                faults = faults | compactions(rng, sent, deleted)
+                weights = [ROLLING_RESTART_SHARE if "rolling" in name else 1 for name in faults]
                 for number, name in enumerate(rng.choices(list(faults), weights, k=count), 1):
                     print(f"{number}, {time.time() - began:.0f} s, {len(sent):,} sent: {name}", file=sys.stderr)
                     faults[name](rig)
                     ended = time.time()
-                    await_recovery(rig, sent)
+                    await_recovery(rig, len(sent) + len(deleted))
                     recoveries[name].append(time.time() - ended)
-            rig.assert_exactly_once(sent)
+            rig.assert_exactly_once(sent, deleted)
+            standing = sorted({report["id"] for report in sent} - set(deleted))
+            assert counted(rig) == len(standing)
+            run_compact(rig, "--purge")
+            assert sorted(pq.read_table(rig.config.sink.path)["id"].to_pylist()) == standing
     rows = [[name, len(seconds), float(np.median(seconds)), max(seconds)] for name, seconds in recoveries.items()]
     show(["fault", "times", "median seconds to recover", "longest"], sorted(rows))
-    print(f"All {len(sent):,} records are in the topic, Parquet and the monitor's counts, exactly once.")
+    print(f"All {len(sent):,} reports and {len(deleted):,} deletions are in the topic, Parquet and the monitor, once.")
+    print("After a last purge, the folder holds each report that stands once, and nothing else.")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ ECE_LIMIT, ECE_WINDOW = 0.05, 500
 
 def alerts(card, p, labels):
     rows = np.arange(len(p))
-    scores = Scores(card, list(map(str, rows)), rows, p, p, np.ones(len(p)), np.full(len(p), np.nan), rows < 0)
+    scores = Scores(
+        card, list(map(str, rows)), rows, p, p, np.ones(len(p)), np.full(len(p), np.nan), rows < 0, rows < 0
+    )
     found = replay(scores, labels, SETTINGS)
     return [alert for alert in map(json.loads, found) if alert["state"] == "raised"]
 

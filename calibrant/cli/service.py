@@ -98,7 +98,7 @@ def compact(
 
     with without_waiting(), terminal.progress_bar() as progress:
         done = upkeep.compact(location(folder), erase=purge, progress=progress)
-    days = f"{done.days:,} finished day{'s' * (done.days != 1)}"
+    days = f"{done.days:,} day{'s' * (done.days != 1)}"
     merged = f"Merged the {done.files_before:,} files of {days} into {done.files_after:,}."
     terminal.say(merged if done.days else "No finished day is left to merge. A day ends at midnight UTC.")
     if purge:

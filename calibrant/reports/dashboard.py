@@ -99,7 +99,7 @@ class Dashboard:
         return Condition("running", "good")
 
     def _headline(self, conditions: dict[Role, Condition]) -> Condition:
-        monitor, endpoints = self._monitor, self._monitor.context.endpoints
+        endpoints = self._monitor.context.endpoints
         if endpoints.trouble:
             return Condition("The monitor is waiting for its file", "bad", endpoints.trouble)
         if endpoints.waiting:

@@ -118,14 +118,14 @@ def _lay_out(rows: list[Row], keys: Sequence[str], amount: str | None) -> _Layou
 
 
 def _runs_on(rows: list[Row], key: str) -> bool:
-    """Whether its values make a time axis. A fiscal year such as 2011-12 does not, nor does a 9999 for unknown."""
+    """Whether its values make a time axis. A single one does not, nor a fiscal year like 2011-12, nor a 9999."""
     values = {row[key] for row in rows} - {None}
     steps = [
         step
         for value in values
         if (step := _step(value)) is not None and (name_key(key) == "month" or "-" not in str(value))
     ]
-    return 0 < len(steps) == len(values) and max(steps) - min(steps) <= MOST_STEPS
+    return 1 < len(steps) == len(values) and max(steps) - min(steps) <= MOST_STEPS
 
 
 def _step(period: object) -> int | None:
@@ -136,13 +136,15 @@ def _step(period: object) -> int | None:
 
 
 def _caption(rows: list[Row], layout: _Layout) -> str:
+    if not rows:
+        return "No report has a score, so there is nothing to draw."
     corrected, groups = {bool(row["labels"]) for row in rows}, len(set(map(layout.group_of, rows)))
     source = "These are the model's estimates, not corrected by labels."
     if True in corrected:
         source = f"These {'sums' if layout.amount else 'rates'} are corrected by labels."
     if corrected == {True, False}:
         source += " A hollow point has none of its own: other groups' labels correct it, if its variable has any."
-    parts = [source, "Each point has a 90% interval."]
+    parts = [source, "A point's pale bar is a 90% interval for the real value, and n is how many reports it rests on."]
     if layout.changes:
         parts.append("A dashed line marks a change of bundle.")
     if groups > len(layout.groups):
@@ -165,11 +167,11 @@ def _figure(panels: dict[str, list[Row]], layout: _Layout, heading: str = "") ->
         layout.height_in + AXIS_IN + (TITLE_IN if heading else 0.05),
     )
     width, height = WIDTH_IN * across, top_in + panel_in * max(math.ceil(len(panels) / across), 1)
-    figure, margin_in = Figure((width, height)), 0.5 if layout.period else 1.25
+    figure, margin_in = Figure((width, height)), 0.5 if layout.period else 1.15
     figure.text(0.1 / width, 1 - 0.1 / height, heading, va="top")
     for number, (title, rows) in enumerate(panels.items()):
         left, bottom = WIDTH_IN * (number % across), height - top_in - panel_in * (number // across + 1) + AXIS_IN
-        size = (WIDTH_IN - margin_in - 0.3) / width, layout.height_in / height
+        size = (WIDTH_IN - margin_in - (0.3 if layout.period else 0.8)) / width, layout.height_in / height
         axes = figure.add_axes(((left + margin_in) / width, bottom / height, *size))
         name = textwrap.fill(title, 40 if title.isascii() else 22, max_lines=2, placeholder="…")
         figure.text((left + 0.1) / width, (bottom + layout.height_in + 0.05) / height, name, weight="bold", va="bottom")
@@ -180,7 +182,8 @@ def _figure(panels: dict[str, list[Row]], layout: _Layout, heading: str = "") ->
 def _draw_strips(axes: Axes, rows: list[Row], layout: _Layout) -> None:
     """All on one scale, which takes in 0."""
     ends = [0, 0.001, *(value for row in rows for value in layout.values(row))]
-    (bottom, *_, top), steps = MaxNLocator(4).tick_values(min(ends), max(ends)), layout.steps
+    ticks, steps = MaxNLocator(5 if len(layout.groups) == 1 else 3).tick_values(min(ends), max(ends)), layout.steps
+    bottom, top = ticks[0], ticks[-1]
     bases = STRIP_SPACING * np.arange(len(layout.groups))[::-1]
     for base, group in zip(bases, layout.groups, strict=True):
         own = {_step(row[layout.period or ""]): row for row in rows if layout.group_of(row) == group}
@@ -190,12 +193,16 @@ def _draw_strips(axes: Axes, rows: list[Row], layout: _Layout) -> None:
         axes.vlines(steps, low, high, BLUE, alpha=0.3, linewidth=min(120 / len(steps), 5))
         axes.plot(steps, middle, color=BLUE, linewidth=1)
         _draw_points(axes, [(x, y, own[x]) for x, y in zip(steps, middle, strict=True) if x in own], 9)
-        axes.text(steps[0] - 0.5, base + 1.08, f"  {_short(group, 40)}")
+        axes.text(steps[0] - 0.5, base + 1.08, f"  {_short(group, 24)}")
+        if counts := sorted({row["reports"] for row in own.values()}):
+            span = "–".join(f"{count:,}" for count in dict.fromkeys((counts[0], counts[-1])))
+            axes.text(steps[-1] + 0.5, base + 1.08, f"n = {span}", color=GREY, ha="right")
     for change in layout.changes:
         axes.axvline(change, color=GREY, linestyle="--")
     shown, monthly = steps[:: math.ceil(len(steps) / 4)], "-" in str(rows[0][layout.period or ""])
     axes.set_xticks(shown, [f"{step // 12}-{step % 12 + 1:02d}" if monthly else str(step) for step in shown])
-    axes.set_yticks([*bases, *(bases + 1)], [layout.written(end) for end in (bottom, top) for _ in bases])
+    heights = (bases[:, None] + (ticks - bottom) / (top - bottom)).ravel()
+    axes.set_yticks(heights, list(map(layout.written, ticks)) * len(bases))
     axes.set(xlim=(steps[0] - 0.5, steps[-1] + 0.5), ylim=(-0.08, bases[0] + 1.4))
 
 
@@ -204,9 +211,11 @@ def _draw_bars(axes: Axes, rows: list[Row], layout: _Layout) -> None:
     middle, low, high = zip(*map(layout.values, rows), strict=True)
     axes.hlines(places, low, high, BLUE, alpha=0.3, linewidth=5)
     _draw_points(axes, list(zip(middle, places, rows, strict=True)), 14)
-    axes.set_yticks(range(len(layout.groups)), [_short(group, 17) or "all reports" for group in layout.groups])
+    axes.set_yticks(range(len(layout.groups)), [_short(group, 16) or "all reports" for group in layout.groups])
+    for place, row in zip(places, rows, strict=True):
+        axes.text(1.02, place, f"n = {row['reports']:,}", color=GREY, va="center", transform=axes.get_yaxis_transform())
     axes.set(ylim=(len(layout.groups) - 0.5, -0.5), xlim=(0 if min(low) >= 0 else None, None))
-    axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=lambda value, _: layout.written(value))
+    axes.xaxis.set(major_locator=MaxNLocator(3), major_formatter=lambda value, _: layout.written(value))
 
 
 def _draw_points(axes: Axes, points: Sequence[tuple[float, float, Row]], size: int) -> None:

@@ -69,7 +69,7 @@ def test_the_verdict_the_cut_off_and_the_worst_group_show_on_a_phone_and_in_prin
     )
     page.goto((tmp_path / "r.html").as_uri())
     assert re.search(
-        r"from a\.csv, on \d{4}-.*Miscalibrated: rollover.*The worst site is 10: there rollover",
+        r"from a\.csv, on \d{4}-.*Miscalibrated: rollover.*namely 10. The worst is 10: over 1,000 labels, rollover",
         page.inner_text("body"),
         re.S,
     )
@@ -82,7 +82,52 @@ def test_the_verdict_the_cut_off_and_the_worst_group_show_on_a_phone_and_in_prin
         page.set_viewport_size({"width": width, "height": 900})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator("#verdicts td.bad").first.is_visible()
-        assert page.locator("#v1 .groups td:first-child:visible").all_inner_texts() == ["2", "10", "100"]
+        assert page.locator("#groups td:first-child:visible").all_inner_texts()[0] == "10"
+    assert page.locator("#groups td:nth-child(2)").all_inner_texts() == ["off", "within luck", "within luck"]
+    assert page.locator("#groups td:nth-child(4)").all_inner_texts() == ["1,000"] * 3
+    assert page.locator("h2, h3").get_by_text("By site").count() == 1
+    assert "Not advised until" in page.inner_text("#v1") and "Accept" not in page.inner_text("#v1")
+    assert "Accept" in page.inner_text("#v4")
+
+
+def test_groups_with_a_few_labels_each_get_no_green_verdict(cli, bundle, page, tmp_path):
+    table = tiny.save(synthetic_reports(5, 3), tmp_path / "a.csv")
+    said = cli("evaluate", bundle, table, "--by", "site", "--html", "r.html").out
+    page.goto((tmp_path / "r.html").as_uri())
+    assert "too few labels to judge any site" in said and "too few labels" in page.inner_text(".banner.plain")
+    assert set(page.locator("#groups td:nth-child(2)").all_inner_texts()) == {"too few labels"}
+
+
+def test_a_vague_variable_gets_one_piece_of_advice_and_a_class_that_is_off_is_named(cli, encoder, page, tmp_path):
+    def drawn(seed, rates):
+        rng, table = np.random.default_rng(seed), synthetic_reports(3000, seed)
+        return table.append_column("coin", [rng.random(3000) < 0.04]).append_column(
+            "die", [rng.choice(["one", "two", "three"], 3000, p=rates)]
+        )
+
+    variables = {"coin": Variable(kind="binary"), "die": Variable(kind="choice", classes=("one", "two", "three"))}
+    made = tiny.write_bundle(
+        tmp_path / "b", encoder, schema=Schema(variables=variables), table=drawn(1, [0.6, 0.3, 0.1])
+    )
+    said = cli("evaluate", made, tiny.save(drawn(2, [0.6, 0.1, 0.3]), tmp_path / "a.csv"), "--html", "r.html").out
+    assert re.search(r"die +miscalibrated, in two, three", said) and re.search(r"coin +not advised", said)
+    page.goto((tmp_path / "r.html").as_uri())
+    assert "honest but vague" in page.inner_text("#v1 h2") and "Accept" not in page.inner_text("#v1")
+
+
+def test_a_trend_has_a_scale_explains_its_marks_and_says_when_nothing_is_scored(cli, bundle, page, tmp_path):
+    table = synthetic_reports(900, 3)
+    cli("score", bundle, tiny.save(table, tmp_path / "a.csv"), "--out", "s.parquet")
+    for by in (["month"], ["site", "month"], ["site"], ["year"]):
+        cli("aggregate", "s.parquet", "--by", *by, "--out", "r.csv", "--plot", "t.html")
+        page.goto((tmp_path / "t.html").as_uri())
+        texts = page.locator("svg").first.locator("text").all_text_contents()
+        assert len({text for text in texts if text.endswith("%")}) >= 3 and any("n = " in text for text in texts)
+        assert "pale bar is a 90% interval" in page.inner_text("p") and "n is how many" in page.inner_text("p")
+    cli("score", bundle, tiny.save(table.set_column(3, "text", [[""] * 900]), tmp_path / "b.csv"), "--out", "s.parquet")
+    for name in ("t.html", "t.svg"):
+        cli("aggregate", "s.parquet", "--by", "month", "--out", "r.csv", "--plot", name)
+        assert "No report has a score" in (tmp_path / name).read_text()
 
 
 def test_a_trend_keeps_its_missing_months_its_text_size_and_says_whose_rates_they_are(cli, bundle, page, tmp_path):

@@ -19,7 +19,7 @@ from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Store
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
-from calibrant_models.identity import LATEST_FIRST, current_rows
+from calibrant_models.identity import current_rows, latest_in_sql
 from calibrant_models.reports.cells import BadCell, LabelParser
 from calibrant_models.reports.frames import FrameSource
 from calibrant_models.reports.labelled import read_labelled
@@ -51,7 +51,7 @@ def test_a_blank_on_a_sheet_is_unknown_in_a_table_and_in_a_record(column):
         for at, (cell, mark) in enumerate([("yes", "1"), ("no", "1"), (" ", "1"), (None, "1"), (None, None)])
     ]
     assert labels(rows) == [1, 0, -1, -1, 0]
-    assert [[label.value for label in LabelReader(TICKED).read(row)] for row in rows] == [
+    assert [[label.value for label in LabelReader(TICKED).read(row).labels] for row in rows] == [
         ["yes"],
         ["no"],
         [],
@@ -62,8 +62,8 @@ def test_a_blank_on_a_sheet_is_unknown_in_a_table_and_in_a_record(column):
 
 
 def test_a_row_that_review_chose_has_no_weight_as_a_record():
-    [label] = LabelReader(PLAIN).read({"id": 1, "rollover": "yes", "review_weight": 0})
-    assert label.weight == 0
+    [label] = LabelReader(PLAIN).read({"id": 1, "rollover": "yes", "review_weight": 0}).labels
+    assert (label.value, label.weight) == ("yes", 0)
 
 
 def test_an_unfilled_sheet_recalibrates_nothing_and_one_of_ticks_alone_is_refused(cli, encoder, tmp_path):
@@ -100,7 +100,9 @@ def test_classes_that_look_alike_stay_apart_or_the_label_is_refused(classes, mea
                 parser(cell)
         else:
             assert parser(cell) == code
-            assert [label.value for label in reader.read({"id": 1, "v": cell})] == classes[code : code + 1]
+            assert [label.value for label in reader.read({"id": 1, "v": cell}).labels if label.value] == classes[
+                code : code + 1
+            ]
     assert [parser(parser.spelling(code)) for code in range(len(classes))] == list(range(len(classes)))
 
 
@@ -188,18 +190,20 @@ def test_tables_aggregates_and_the_monitor_agree_on_the_latest_version(model, se
     rng, rows = np.random.default_rng(seed), np.arange(300)
     ids, placeholders = rng.integers(60, size=300).astype(str).tolist(), rng.uniform(size=300) < 0.3
     versions = rng.choice([np.nan, -1, 0, 1, 2], 300)
-    expected = {ids[row]: row for row in current_rows(ids, versions, placeholders)}
+    scoring, latest = (
+        {ids[row]: row for row in current_rows(ids, versions, each)} for each in (placeholders, rows < 0)
+    )
+    expected = {id_: (None if placeholders[row] else row, latest[id_]) for id_, row in scoring.items()}
     statuses = np.where(placeholders, "placeholder", "ok")
     scored = pa.table(
-        {"id": ids, "status": statuses, "version": pa.array(versions, from_pandas=True), "scored_at": rows}
+        {"id": ids, "status": statuses, "version": pa.array(versions, from_pandas=True), "scored_at": rows, "w": rows}
     )
-    query = f"SELECT id, scored_at FROM scored QUALIFY row_number() OVER (PARTITION BY id ORDER BY {LATEST_FIRST}) = 1"
+    query = f"SELECT id, (if(status = 'ok', scored_at, NULL), w) FROM ({latest_in_sql('scored', [])})"
     assert dict(duckdb.from_arrow(scored).query("scored", query).fetchall()) == expected
-    p = np.where(placeholders[:, None], np.nan, np.full((300, SCHEMA.width), 0.5))
+    p = np.where(placeholders[:, None], np.nan, np.tile(rows[:, None] / 1024, SCHEMA.width))
     with closing(Store(None)) as store, store.transaction():
         for batch in np.array_split(rng.permutation(rows), 20):
-            columns = (rows + 1, p, p, rows.astype(float), versions, placeholders)
+            columns = (rows + 1, p, p, rows.astype(float), versions, placeholders, rows < 0)
             scores = Scores(model.card, [ids[row] for row in batch], *(each[batch] for each in columns))
             Monitor(store, MonitorSettings()).observe_scores(scores)
-        kept = {report.id: report.weight if report.p else None for report in store.reports(ids)}
-    assert kept == {id_: None if placeholders[row] else row for id_, row in expected.items()}
+        assert {r.id: (r.p and np.frombuffer(r.p)[0] * 1024, r.weight) for r in store.reports(ids)} == expected

@@ -6,6 +6,7 @@ Release 0.1.0 wrote the files in v1/ from synthetic reports, and its own answers
 import json
 import shutil
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,8 +26,10 @@ from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Store
 from calibrant_stream.codecs.calibrated import runs
 from calibrant_stream.kafka.positions import Position
-from calibrant_stream.sink.ledger import Ledger, folder_for
+from calibrant_stream.sink.folder import file_content
+from calibrant_stream.sink.ledger import Ledger
 from calibrant_stream.sink.stores import DiskStore
+from calibrant_stream.sink.upkeep import compact
 
 EXPECTED = json.loads((Path(__file__).parent / "v1" / "expected.json").read_text())
 
@@ -58,10 +61,11 @@ def test_a_card_and_a_records_header_agree_with_their_bundle(stored):
     assert bundle.probabilities(run.logits)[0, 0] == pytest.approx(row["rollover_calibrated_prob"], abs=1e-12)
 
 
-def test_a_sink_folder_keeps_its_totals_and_its_place(stored):
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_sink_folder_keeps_its_totals_and_its_place(stored, compacted):
     folder = stored / "sink"
+    assert not compacted or compact(folder, today=date.max).files_after == 1
     assert len(pq.read_table(folder)) == 150
-    assert folder_for(DiskStore(folder), columns := load_bundle(stored / "bundle").card().raw_columns) == ("", columns)
     for name, offset in EXPECTED["offsets"].items():
         topic, partition = name.split("-")
         assert Ledger(DiskStore(folder), topic, int(partition)).resume().offset == offset
@@ -74,7 +78,7 @@ def test_a_sink_goes_on_in_a_released_ledger_and_fences_a_second_one(stored):
     first, second = (Ledger(DiskStore(stored / "sink"), *name.split("-")) for _ in range(2))
     row = pq.read_table(stored / "sink")[:1]
     assert first.resume() == second.resume()
-    first.commit(row, Position(offset=offset + 1))
+    first.commit(row := file_content(row, {}), Position(offset=offset + 1))
     with pytest.raises(ConnectionError, match="another sink"):
         second.commit(row, Position(offset=offset + 1))
     assert second.resume().offset == offset + 1 and len(pq.read_table(stored / "sink")) == 151

@@ -6,9 +6,11 @@ It wrote the files in v2/ from synthetic reports, and its own answers in expecte
 import json
 import shutil
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -31,8 +33,9 @@ from calibrant_models.teachers.answers import read_answers
 from calibrant_models.teachers.teacher import questions_of
 from calibrant_stream.codecs.calibrated import runs
 from calibrant_stream.kafka.positions import Position
-from calibrant_stream.sink.ledger import Ledger, folder_for
+from calibrant_stream.sink.ledger import Ledger
 from calibrant_stream.sink.stores import DiskStore
+from calibrant_stream.sink.upkeep import compact
 
 EXPECTED = json.loads((Path(__file__).parent / "v2" / "expected.json").read_text())
 QUESTIONS = Schema(
@@ -84,11 +87,13 @@ def test_a_card_and_a_records_header_agree_with_their_bundle(stored, served):
     assert served.bundle.probabilities(run.logits)[0, 0] == pytest.approx(row["rollover_calibrated_prob"], abs=1e-12)
 
 
-def test_a_sink_folder_with_two_sets_of_columns_keeps_its_totals_and_its_place(stored, served):
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_sink_folder_with_two_sets_of_columns_keeps_its_totals_and_its_place(stored, compacted):
     folder = stored / "sink"
+    if compacted:
+        assert compact(folder, today=date.max).files_after == 2
+        assert len(duckdb.read_parquet(f"{folder}/*/*.parquet")) == 207
     assert len(pq.read_table(folder)) == 207
-    assert folder_for(DiskStore(folder), served.bundle.card().raw_columns).prefix == ""
-    assert folder_for(DiskStore(folder), served.card.raw_columns).prefix == "v2/"
     for name, offset in EXPECTED["offsets"].items():
         assert Ledger(DiskStore(folder), *name.split("-")).resume().offset == offset
     assert_same_rows(aggregate(FileSource(folder), []).table, EXPECTED["totals"])

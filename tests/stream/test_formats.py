@@ -201,10 +201,14 @@ def test_connects_own_converter_gives_the_same_reports_with_and_without_schemas(
     for kind, value in (line.split(b" ", 1) for line in connect("write", lines)):
         values[kind.decode()].append(value)
     for kind in ("connect", "debezium"):
-        found, rows, reasons = read(
+        found, _, reasons = read(
             model, values[kind] + values["delete"] * (kind == "debezium"), formats={"narratives": kind}
         )
-        assert not reasons and rows == list(range(12)) and found.texts == [r["text"] for r in sent for _ in range(4)]
+        assert not reasons and [found.ids[row] for row in sorted(found.deleted)] == [
+            r["id"] for r in sent for _ in range(4 * (kind == "debezium"))
+        ]
+        found = found.take(range(12))
+        assert found.texts == [r["text"] for r in sent for _ in range(4)]
         assert found.fields.to_pylist() == [{n: r[n] for n in ("id", "time", "site")} for r in sent for _ in range(4)]
     scored = model.score([GOOD])
     [angle] = connect("read", Encoder(Kafka(formats={"calibrated": "connect"})).encode(scored))
@@ -274,7 +278,7 @@ def test_dead_letters_go_back_once_and_never_over_a_later_amendment(rig, cli):
     said = cli("redrive", rig.path).err
     assert "Sent 20 dead" in said and "1 were left, as a later" in said
     assert "Sent 0 dead" in cli("redrive", rig.path).err
-    rig.wait(lambda: rig.rows() >= 20 and rig.metric(scorer, 'scorer_records_total{outcome="tombstone"}') == 1)
+    rig.wait(lambda: rig.rows() >= 21 and rig.metric(scorer, 'scorer_records_total{outcome="deleted"}') == 1)
     rig.stop_all()
-    assert sorted(rig.parquet()["id"].to_pylist()) == [*(each["id"] for each in sent[1:]), "one key"]
+    assert sorted(rig.parquet()["id"].to_pylist()) == sorted(["a", *(each["id"] for each in sent[1:]), "one key"])
     assert "publish writes flat JSON" in cli("publish", rig.path, "any.csv", status=2).err

@@ -1,5 +1,6 @@
 """On a disk, and in a real S3 server."""
 
+import json
 import threading
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ from calibrant_models.errors import UserError
 from calibrant_stream.kafka.clients import StartOver
 from calibrant_stream.kafka.positions import Position
 from calibrant_stream.sink import ledger as folder
-from calibrant_stream.sink.ledger import LEDGER, Ledger, folder_for
+from calibrant_stream.sink.ledger import LEDGER, Ledger
 from calibrant_stream.sink.stores import S3Store, open_store
 from tests.support import tiny
 from tests.support.faults import FAULTS, PRELUDES, traffic
@@ -20,13 +21,15 @@ from tests.support.stand_in import StandIn
 
 
 def write(ledger, first, last):
-    ledger.commit(pa.table({"offset": range(first, last)}), Position(offset=last), "out/")
+    ledger.commit(json.dumps(list(range(first, last))).encode(), Position(offset=last))
+
+
+def files(store):
+    return [name for name in store.list("") if name.endswith(".parquet")]
 
 
 def stored(store):
-    return sorted(
-        n for name in store.list("out") for n in pq.read_table(pa.BufferReader(store.get(name)))[0].to_pylist()
-    )
+    return sorted(n for name in files(store) for n in json.loads(store.get(name)))
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -81,15 +84,10 @@ def test_sinks_that_race_for_every_file_write_each_row_once(ledger, store):
 
 
 def test_deleted_files_stay_deleted_and_a_new_topic_starts_afresh(ledger, store):
-    for name in store.list("out"):
+    for name in files(store):
         store.delete(name)
     assert ledger.resume().offset == 5 and not stored(store)
     assert Ledger(store, "remade", 0).resume() is None and Ledger(store, "remade", 0).predecessor().topic_id == "topic"
-
-
-def test_each_set_of_columns_has_one_folder(store):
-    a, b = ("a", pa.string()), ("b", pa.float64())
-    assert [folder_for(store, pa.schema(each)).prefix for each in ([a], [a, b], [b, a], [a])] == ["", "v2/", "v2/", ""]
 
 
 def test_a_store_that_lets_racing_writes_through_is_refused(monkeypatch):

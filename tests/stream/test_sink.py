@@ -1,3 +1,7 @@
+from datetime import date
+
+import duckdb
+import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -8,6 +12,7 @@ from calibrant.analysis.aggregation.aggregate import aggregate
 from calibrant.demo.synthetic import SCHEMA
 from calibrant.tables.source import FileSource
 from calibrant_models.schema import Schema, Variable
+from calibrant_stream.sink.upkeep import compact
 from tests.support import tiny
 from tests.support.rig import narrative, reports
 
@@ -70,7 +75,7 @@ def test_alternating_bundles_and_days_make_few_files_and_size_rolls_them(rig, bu
     assert rig.wait(lambda: rig.rows() >= 300)
 
 
-def test_a_swap_that_adds_columns_goes_on_in_a_new_folder_and_aggregate_reads_both(rig, encoder):
+def test_after_a_swap_that_adds_columns_every_reader_gets_every_row_or_an_error(rig, encoder):
     variables = SCHEMA.variables | {"fast": Variable(kind="binary", column="speeding")}
     wider = tiny.write_bundle(
         rig.folder / "wider", encoder, rows=500, schema=Schema(columns=SCHEMA.columns, variables=variables)
@@ -84,11 +89,20 @@ def test_a_swap_that_adds_columns_goes_on_in_a_new_folder_and_aggregate_reads_bo
     rig.play(second := reports(30, 8))
     rig.stop_all()
     folder = rig.config.sink.path
-    old, new = (pq.read_table(list(folder.glob(f"{each}*/*.parquet"))) for each in ("", "v2/"))
-    assert [sorted(each["id"].to_pylist()) for each in (old, new)] == [
-        [r["id"] for r in sent] for sent in (first, second)
-    ]
-    assert set(new.column_names) - set(old.column_names) >= {"collision_action", "fast_calibrated_prob"}
+    for compacted in (False, True):
+        assert not compacted or compact(folder, today=date.max).files_after == 2
+        pattern = f"{folder}/*/*.parquet"
+        assert len(pq.read_table(folder)) == len(duckdb.read_parquet(pattern).fetchall()) == 80
+        with pytest.raises(polars.exceptions.PolarsError):
+            polars.read_parquet(pattern)
+        with pytest.raises(duckdb.IOException):
+            duckdb.read_parquet(f"{folder}/v2/*/*.parquet")
+        whole = duckdb.read_parquet(pattern, union_by_name=True)
+        assert whole.aggregate("count(*), count(collision_action), count(fast_calibrated_prob)").fetchone() == (
+            80,
+            30,
+            30,
+        )
     labelled = FileSource(tiny.save(pa.Table.from_pylist(first + second), rig.folder / "labels.csv"))
     for labels in (None, labelled):
         rows = {row["variable"]: row for row in aggregate(FileSource(folder), [], labels).table.to_pylist()}

@@ -29,7 +29,7 @@ def table(path, content):
 
 def as_the_monitor_reads(source):
     reader = LabelReader(CODED)
-    return [label.value for _, value in label_records(source, CODED) for label in reader.read(json.loads(value))]
+    return [label.value for _, value in label_records(source, CODED) for label in reader.read(json.loads(value)).labels]
 
 
 def test_a_publishers_codes_apply_once_between_a_table_and_the_monitor(tmp_path):

@@ -10,6 +10,7 @@ from calibrant_stream.monitor.outbox import to_webhook
 from tests.support.stand_in import StandIn
 
 ALERT = {"id": "a1", "episode": "a1", "time": "2021-03-01T08:00:00Z", "kind": "calibration", "state": "raised"}
+ALERT["severity"] = "warning"
 ALERT["message"] = "<!channel> [x](http://example.invalid) & more"
 
 

@@ -1,12 +1,14 @@
 """Things that go wrong. Each takes a running rig, does its harm, and leaves every role running again."""
 
 import os
+import random
 import signal
 import threading
 import time
 from contextlib import contextmanager
 from functools import partial
 
+from tests.support.forking import Forked
 from tests.support.rig import SESSION_S, labels, narrative
 
 # The scorer's encoder fails once whenever this file appears.
@@ -22,12 +24,27 @@ def flaky(self, texts):
     raise RuntimeError("planted")
 Network.encode = flaky
 """
+# `compact` takes every day for finished, and is killed before one of its steps.
+COMPACTING = """
+import datetime, itertools, os, signal
+from calibrant_stream.sink import upkeep
+from calibrant_stream.sink.stores import DiskStore, S3Store
+compact, steps = upkeep.compact, itertools.count()
+upkeep.compact = lambda *given, **options: compact(*given, **options, today=datetime.date.max)
+def mortal(step):
+    return lambda *given: os.kill(os.getpid(), signal.SIGKILL) if next(steps) == {killed_at} else step(*given)
+for store, name in itertools.product((DiskStore, S3Store), ("put", "move", "delete")):
+    setattr(store, name, mortal(getattr(store, name)))
+"""
 PRELUDES = {"scorer": FLAKY_ENCODER}
 
 
 @contextmanager
-def traffic(rig, reports, rate):
-    """Reports and labels flow for as long as the block runs, and a little longer. It gives the list of those sent."""
+def traffic(rig, reports, rate, deleted=None):
+    """Reports and labels flow for as long as the block runs, and a little longer. It gives the list of those sent.
+
+    Given the list `deleted`, it also deletes about one report in ten, of any age, and notes its id there.
+    """
     done, sent = threading.Event(), []
 
     def send(count):
@@ -35,6 +52,9 @@ def traffic(rig, reports, rate):
         rig.send("narratives", map(narrative, step), flush=False)
         rig.send("labels", map(labels, step), flush=False)
         sent.extend(step)
+        if deleted is not None and (id_ := random.Random(len(sent)).choice(sent)["id"]) not in deleted:
+            rig.tombstones("narratives", [id_], flush=False)
+            deleted.append(id_)
 
     def feed():
         while not done.wait(10 / rate):
@@ -123,6 +143,14 @@ def swap_the_bundle(rig):
     rig.configure(bundle=str(rig.spare_bundle))
     rig.spare_bundle = serving
     rig.wait(lambda: all(rig.log(each).count("Now serving") > before for each, before in swaps.items()))
+
+
+def run_compact(rig, *options, killed_at=None, prelude=""):
+    """Beside whatever is running."""
+    code = f"{prelude}\n{COMPACTING.format(killed_at=killed_at)}\nfrom calibrant.cli import main; main()"
+    (log := rig.folder / "compact.log").write_text("")
+    status = Forked(code, ["compact", str(rig.config.sink.path), *options], log, rig.folder).wait(300)
+    assert status in (0, 0 if killed_at is None else -signal.SIGKILL), log.read_text()
 
 
 ROLE_FAULTS = {

@@ -167,6 +167,11 @@ class Rig:
         producer.poll(0)  # or its queue fills with delivery reports
         assert not flush or producer.flush(60) == 0
 
+    def tombstones(self, kind, keys, *, flush=True, **options):
+        for key in keys:
+            self.producer.produce(self.config.kafka.topic(kind), None, key, **options)
+        assert not flush or self.producer.flush(60) == 0
+
     def read(self, kind):
         """Every committed message so far."""
         topic = self.config.kafka.topic(kind)
@@ -243,10 +248,10 @@ class Rig:
         except STORE_ERRORS:  # not made yet
             return 0
 
-    def assert_exactly_once(self, sent):
-        """Of these reports and their labels: in the topic, in Parquet, and in the monitor's counts."""
-        ids, rows = Counter(report["id"] for report in sent), len(sent)
-        self.wait(lambda: self.rows() >= rows and self.count("records") >= rows and self.count("label_records") >= rows)
+    def assert_exactly_once(self, sent, deleted=()):
+        """Of these reports, their labels and deletions: in the topic, in Parquet, and in the monitor's counts."""
+        ids, rows = Counter([*(report["id"] for report in sent), *deleted]), len(sent) + len(deleted)
+        self.wait(lambda: min(self.rows(), self.count("records")) >= rows and self.count("label_records") >= len(sent))
         self.wait(lambda: self.committed("scorer", "narratives") == rows)
         self.stop_all()  # whatever a role still held would show now
         in_topic = [message.key().decode() for message in self.read("calibrated")]
@@ -254,7 +259,11 @@ class Rig:
             lost, repeated = list(ids - found), list(found - ids)
             assert not lost and not repeated, f"lost {lost[:20]}, repeated {repeated[:20]}\n{self.log()[-6000:]}"
         assert duckdb.sql(f"SELECT count(*) FROM '{self.sink_folder()}/**/*.parquet'").fetchall() == [(rows,)]
-        assert [self.count(name) for name in ("records", "reports", "label_records")] == [rows] * 3
+        counts = [self.count(name) for name in ("records", "reports", "deleted", "label_records")]
+        assert counts == [rows, standing := len(sent) - len(deleted), len(deleted), len(sent)]
         with self.state() as state:
-            tested = {name: sum(t.labels for t in state.tracks() if t.variable == name) for name in SCHEMA.variables}
-        assert tested == dict.fromkeys(SCHEMA.variables, rows) and "Gap in" not in self.log(), self.log()[-6000:]
+            for name in SCHEMA.variables:
+                tested = sum(track.labels for track in state.tracks() if track.variable == name)
+                judged = sum(len(state.window(bundle, name, rows)) for bundle in state.bundles())
+                assert standing == judged <= tested <= len(sent)  # a label may come after its report has gone
+        assert "Gap in" not in self.log(), self.log()[-6000:]

@@ -50,9 +50,10 @@ def files_by_day(store: Store) -> dict[str, list[str]]:
     return days
 
 
-def is_merged(names: Sequence[str]) -> bool:
-    """Whether a day's files are all of one merge."""
-    return len(merges := set(map(_merge_of, names))) == 1 and None not in merges
+def is_due(names: Sequence[str], *, finished: bool) -> bool:
+    """Of a day's files. Unless they are all of one merge, any that is merged may repeat the rows of others."""
+    merges = set(map(_merge_of, names))
+    return finished if merges == {None} else len(merges) > 1
 
 
 def stop_other_merges(store: Store) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from calibrant_models.errors import UserError
 from calibrant_models.progress import Progress, silent
-from calibrant_stream.sink.compaction import files_by_day, is_merged, merge_day, stop_other_merges
+from calibrant_stream.sink.compaction import files_by_day, is_due, merge_day, stop_other_merges
 from calibrant_stream.sink.folder import LEDGER, gather_old_folders
 from calibrant_stream.sink.purge import purge
 from calibrant_stream.sink.stores import open_store
@@ -29,9 +29,10 @@ def compact(
     stop_other_merges(store)
     gather_old_folders(store)
     unfinished = str(today or datetime.now(UTC).date())
-    due = {day: names for day, names in files_by_day(store).items() if day < unfinished and not is_merged(names)}
+    due = {day: names for day, names in files_by_day(store).items() if is_due(names, finished=day < unfinished)}
     for done, (day, names) in enumerate(due.items(), 1):
         merge_day(store, day, names)
         progress("Merging", done, len(due))
     erased = purge(store, progress) if erase else 0
-    return Compacted(len(due), sum(map(len, due.values())), sum(len(store.list(day)) for day in due), erased)
+    after = files_by_day(store)
+    return Compacted(len(due), sum(map(len, due.values())), sum(len(after[day]) for day in due), erased)

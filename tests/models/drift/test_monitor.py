@@ -10,54 +10,18 @@ from scipy.special import expit, logit
 from calibrant import metrics
 from calibrant_models.drift.detectors import CalibrationDetector, Forecasts
 from calibrant_models.drift.labels import Label
-from calibrant_models.drift.monitor import DAY_S, Monitor, Scores
+from calibrant_models.drift.monitor import DAY_S, Monitor
 from calibrant_models.drift.overview import overview
 from calibrant_models.drift.recovery import recalibrate_from_state
 from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.shifts import shifts
 from calibrant_models.drift.store import Store
-from calibrant_models.drift.windows import window, window_figures
+from calibrant_models.drift.windows import window_figures
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.figures import measure
 from calibrant_models.policy import Policy, Rule
 from calibrant_stream.monitor.state_file import StateFile
-
-SETTINGS = MonitorSettings()
-
-
-class Stream:
-    """Scores drawn from a bundle's own reference, and labels drawn from those scores."""
-
-    def __init__(self, bundle, path=None, settings=SETTINGS, card=None):
-        self.bundle, self.card, self.state = bundle, card or bundle.card(), Store(path)
-        self.monitor, self.rng, self.clock = Monitor(self.state, settings), np.random.default_rng(0), 0
-
-    def score(self, ids, change=None, weights=None, version=np.nan, placeholder=False):
-        logits = self.rng.choice(self.bundle.held_out.logits, len(ids))
-        p = self.bundle.probabilities(logits)
-        p, self.clock = change(p) if change else p, self.clock + len(ids)
-        weights = np.ones(len(ids)) if weights is None else weights
-        with self.state.transaction():
-            times, marks = self.clock + np.arange(len(ids)), (np.full(len(ids), v) for v in (version, placeholder))
-            self.monitor.observe_scores(Scores(self.card, list(ids), times, p, logits, weights, *marks))
-        return p
-
-    def label(self, labels):
-        with self.state.transaction():
-            self.monitor.observe_labels(list(labels))
-
-    def labelled(self, rows, shift=0.0):
-        ids = [f"r{self.clock + row}" for row in range(rows)]
-        truth = self.rng.uniform(size=rows) < expit(logit(self.score(ids)[:, 0]) + shift)
-        return [Label(id_, "rollover", "yes" if y else "no") for id_, y in zip(ids, truth, strict=True)]
-
-    def window(self, variable="rollover"):
-        return window(self.state, self.card.bundle, variable, 1000)
-
-    def alerts(self, *keys):
-        return [
-            tuple(json.loads(content)[key] for key in keys) for (content,) in self.state.all("SELECT json FROM alerts")
-        ]
+from tests.support.scores import SETTINGS, Stream
 
 
 @pytest.fixture
@@ -200,8 +164,8 @@ def test_recovery_uses_only_the_labels_since_the_alert(model, tmp_path):
 
 
 def test_a_file_that_is_not_this_format_is_refused(tmp_path):
-    Store(path := tmp_path / "monitor.db").db.execute("PRAGMA user_version = 3")
-    with pytest.raises(UserError, match="format version 3"):
+    Store(path := tmp_path / "monitor.db").db.execute("PRAGMA user_version = 4")
+    with pytest.raises(UserError, match="format version 4"):
         Store(path)
     (tmp_path / "notes.db").write_text("not a database at all, but long enough to have a header")
     with pytest.raises(UserError, match=r"notes\.db"):
@@ -319,7 +283,7 @@ def test_a_variable_goes_from_too_few_labels_through_drift_and_its_fix_to_health
     assert health(stream) == ("healthy", 0)
     stream.label(stream.labelled(1000, shift=3))
     assert health(stream) == ("drifting", 0)
-    stream.card = stream.card.model_copy(update={"bundle": "fixed"})
+    stream.card = stream.card.model_copy(update={"bundle": "fixed", "model": "another"})
     stream.monitor.observe_bundle(stream.card, time.time())
     stream.label(stream.labelled(360))
     assert health(stream) == ("fix in place", 640)

@@ -100,10 +100,15 @@ import calibrant
 from calibrant.cli import main
 schema = {{"variables": {{"rollover": {{"kind": "binary"}}}}}}
 calibrant.train(schema, "table.csv", "bundle", fast=True, encoder={str(encoder)!r})
-sys.argv[1:] = ["doctor", "bundle"]
-main()
+for command in (["score", "bundle", "table.csv", "--out", "scored.csv"], ["doctor", "bundle"]):
+    sys.argv[1:] = command
+    try:
+        main()
+    except SystemExit as end:
+        assert not end.code
 """
     shown = subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, text=True, env=os.environ | {"LOKY_MAX_CPU_COUNT": "1"}
     )
     assert re.search(r"torch-cpu\W+ok", shown) and re.search(r"openvino\W+unavailable", shown)
+    assert len((tmp_path / "scored.csv").read_text().splitlines()) == 101

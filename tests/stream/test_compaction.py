@@ -1,0 +1,180 @@
+"""Merging and purging the sink's folder, on a disk and in a real S3 server."""
+
+import itertools
+import shutil
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import calibrant
+from calibrant.analysis.aggregation import aggregate as aggregation
+from calibrant.demo.synthetic import SCHEMA, synthetic_reports
+from calibrant.tables.remote import mirror
+from calibrant.tables.source import FileSource
+from calibrant_models.errors import UserError
+from calibrant_models.schema import Columns, Schema
+from calibrant_stream.sink import compaction
+from calibrant_stream.sink.folder import LEDGER, file_content, keep_card, whole_listing
+from calibrant_stream.sink.stores import DiskStore, S3Store, open_store
+from calibrant_stream.sink.upkeep import compact
+from tests.support import tiny
+
+DAYS, TODAY, REPORTS = ("2026-03-01", "2026-03-02", "2026-03-03"), date(2026, 3, 3), synthetic_reports(36, 4)
+STANDING = sorted(REPORTS["id"].to_pylist()[4:])
+
+
+class Killed(BaseException):
+    pass
+
+
+def fill(path, model, reports=REPORTS):
+    """Three days of three files. The first four reports are deleted, on that day and on later ones."""
+    keep_card(store := open_store(path), model.card)
+    scored, deleted = model.score(reports, raw=True), model.score([""] * 4, reports["id"][:4].to_pylist(), raw=True)
+    deleted = deleted.set_column(deleted.column_names.index("status"), "status", [["deleted"] * 4])
+    for at in range(9):
+        table = pa.concat_tables([scored[4 * at : 4 * at + 4], deleted[at // 2 : at // 2 + (at % 2)]])
+        content = file_content(table, {model.card.bundle: model.card.spec.columns.weight})
+        store.put(f"{DAYS[at // 3]}/{'a' * 12}-0-{at:012d}.parquet", content)
+    return store
+
+
+def totals(folder):
+    return [(row["reports"], row["expected_count"]) for row in aggregate(folder).table.to_pylist()]
+
+
+def aggregate(path, labels=None):
+    return aggregation.aggregate(FileSource(path), [], labels)
+
+
+def ids(store):
+    files = [name for name in store.list("") if name.endswith(".parquet")]
+    return sorted(id_ for name in files for id_ in pq.read_table(pa.BufferReader(store.get(name)))["id"].to_pylist())
+
+
+def test_finished_days_become_one_file_each_with_the_same_rows_and_other_files_stay(model, tmp_path):
+    fill(tmp_path, model).put(f"{DAYS[0]}/_notes.txt", b"mine")
+    before, rates = pq.read_table(tmp_path), aggregate(tmp_path)
+    assert vars(compact(tmp_path, today=TODAY)) == {"days": 2, "files_before": 6, "files_after": 2, "erased_reports": 0}
+    assert [len(list((tmp_path / day).iterdir())) for day in DAYS] == [2, 1, 3]
+    assert pq.read_table(tmp_path).equals(before) and compact(tmp_path, today=TODAY).days == 0
+    assert aggregate(tmp_path).table.to_pylist() == list(map(pytest.approx, rates.table.to_pylist()))
+    assert "deleted count nowhere: 4" in " ".join(rates.notes) and "assume" not in " ".join(rates.notes)
+
+
+@pytest.mark.parametrize("place", ["disk", "s3"])
+def test_a_kill_at_any_step_changes_no_total_and_the_next_run_finishes(model, tmp_path, request, place, monkeypatch):
+    monkeypatch.setattr(compaction, "MOST_CELLS", 8 * len(model.card.raw_columns))  # so that a day takes two files
+    fill(tmp_path / "untouched", model)
+    expected, root = totals(tmp_path / "untouched"), request.getfixturevalue("s3") if place == "s3" else None
+    for killed_at in itertools.count(0, 7 if root else 1):
+        store, steps = (
+            fill(path := f"{root}/{killed_at}" if root else tmp_path / str(killed_at), model),
+            itertools.count(),
+        )
+
+        def mortal(step, steps=steps, killed_at=killed_at):
+            def take(*arguments):
+                if next(steps) >= killed_at:
+                    raise Killed
+                return step(*arguments)
+
+            return take
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("put", "move", "delete"):
+                patch.setattr(type(store), name, mortal(getattr(type(store), name)))
+            try:
+                compact(path, erase=True, today=TODAY)
+                break
+            except Killed:
+                pass
+        mirror(store, copy := tmp_path / f"copy{killed_at}")
+        assert np.allclose(totals(copy), expected)
+        compact(path, erase=True, today=TODAY)
+        assert ids(store) == STANDING and not store.list(compaction.STAGED)
+    assert killed_at > 30 and ids(store) == STANDING
+
+
+def test_a_file_that_a_late_sink_shows_again_counts_once_and_is_merged_away(model, tmp_path):
+    store = fill(tmp_path, model)
+    before, content = ids(store), store.get(name := min(store.list(DAYS[0])))
+    compact(tmp_path, today=TODAY)
+    store.put(name, content)
+    assert totals(tmp_path)[0][0] == 32 and compact(tmp_path, today=TODAY).days == 1 and ids(store) == before
+
+
+@pytest.mark.parametrize("step", ["put", "move"])
+def test_of_two_runs_at_once_the_overtaken_one_brings_back_nothing(model, tmp_path, monkeypatch, step):
+    store, real = fill(tmp_path, model), getattr(DiskStore, step)
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        compact(tmp_path, erase=True, today=TODAY)
+        real(*arguments)
+
+    monkeypatch.setattr(DiskStore, step, overtaken)
+    with pytest.raises(UserError, match="one compact at a time"):
+        compact(tmp_path, today=TODAY)
+    assert ids(store) == STANDING
+
+
+@pytest.mark.parametrize("moment", ["open_scored", "keep_latest", "sum_groups", "find_unscored"])
+def test_aggregate_is_right_if_a_purge_runs_while_it_reads(model, tmp_path, monkeypatch, moment):
+    fill(tmp_path, model)
+    expected, real = aggregate(tmp_path).table.to_pylist(), getattr(aggregation, moment)
+    monkeypatch.setattr(aggregation, moment, lambda *given: (compact(tmp_path, erase=True), real(*given))[1])
+    assert aggregate(tmp_path).table.to_pylist() == list(map(pytest.approx, expected))
+
+
+def test_aggregate_is_right_if_a_purge_runs_while_it_downloads(model, s3, cli, monkeypatch):
+    fill(s3, model)
+    real, downloads = S3Store.download, itertools.count()
+
+    def download(*arguments):
+        if next(downloads) == 5:
+            assert compact(s3, erase=True).erased_reports == 4
+        real(*arguments)
+
+    monkeypatch.setattr(S3Store.__base__, "download", download)
+    monkeypatch.setattr("calibrant.tables.remote.DOWNLOADS", 1)
+    assert "assume" not in cli("aggregate", s3, "--out", "rates.parquet").err
+    assert pq.read_table("rates.parquet")["reports"][0].as_py() == 32
+
+
+def test_a_listing_that_a_merge_has_torn_is_not_trusted():
+    listings = iter([["a", "b"], ["b"], ["merged"], ["merged", "c"]])
+    assert whole_listing(lambda: next(listings)) == ["c", "merged"]
+
+
+def test_a_file_has_no_card_and_still_gives_its_weighted_totals_elsewhere(encoder, tmp_path):
+    schema = Schema(columns=Columns(keep=["site"], weight="share"), variables=SCHEMA.variables)
+    table = synthetic_reports(600, 1).append_column("share", [np.arange(600) % 7 + 1])
+    model = calibrant.load(tiny.write_bundle(tmp_path / "bundle", encoder, schema=schema, table=table))
+    fill(tmp_path / "sink", model, table[:36])
+    file = max((tmp_path / "sink").glob("*/*.parquet"))
+    scored, copy = model.score(table[32:36]), shutil.copy(file, tmp_path / "copy.parquet")
+    assert len(str(pq.read_metadata(file).metadata)) < 200 and "assume" not in " ".join(aggregate(file).notes)
+    expected = scored["rollover_calibrated_prob"].to_numpy() @ scored["share"].to_numpy()
+    assert [totals(each)[0] for each in (file, copy)] == [(4, pytest.approx(expected))] * 2
+    with pytest.raises(UserError, match="--bundle"):
+        aggregate(copy, FileSource(tmp_path / "bundle.parquet"))
+
+
+def test_a_folder_whose_reports_are_all_deleted_has_no_rates(model, tmp_path, cli):
+    fill(tmp_path / "sink", model, REPORTS[:4])
+    for _ in range(2):
+        cli("aggregate", "sink", "--by", "month", "--sum", "site", "--out", "rates.parquet", "--plot", "t.svg")
+        assert len(pq.read_table("rates.parquet")) == 0
+        cli("compact", "sink", "--purge")
+
+
+def test_compact_names_a_folder_that_is_no_sinks_and_a_damaged_file(model, tmp_path, cli):
+    assert f"nowhere has no {LEDGER}" in cli("compact", "nowhere", status=2).err
+    store = fill(tmp_path / "sink", model)
+    store.put(name := min(store.list(DAYS[0])), b"PAR1")
+    assert f"{name} is not a whole Parquet file" in cli("compact", "sink", status=2).err
+    assert len(store.list(DAYS[0])) == 3

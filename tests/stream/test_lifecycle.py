@@ -1,0 +1,177 @@
+"""Reports and labels through their whole life, on real Kafka: created, amended, moved, deleted and retracted."""
+
+import json
+import random
+import re
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import calibrant
+from calibrant.analysis.aggregation.aggregate import aggregate
+from calibrant.demo.synthetic import SCHEMA, synthetic_reports
+from calibrant.tables.source import FileSource
+from calibrant_models.drift.windows import window
+from calibrant_models.schema import Columns, Schema
+from tests.support import tiny
+from tests.support.faults import kill, run_compact
+from tests.support.rig import narrative, reports
+
+UNAVAILABLE, P = "__debezium_unavailable_value", "rollover_calibrated_prob"
+ACTS = ("write", "write", "write", "move", "delete", "rekey", "stale", "label", "label", "retract")
+
+
+def change(rig, op, id_, row=None, kind="narratives"):
+    """As Debezium sends it from PostgreSQL, whose deletes have only the key, and are followed by a tombstone."""
+    key, before = json.dumps({"id": id_}), {"id": id_, "text": "", "site": 0} if op == "d" else None
+    for value in [json.dumps({"op": op, "before": before, "after": row and row | {"id": id_}}), None][
+        : 1 + (op == "d")
+    ]:
+        rig.producer.produce(rig.config.kafka.topic(kind), value, key)
+    return 1 + (op == "d")
+
+
+def settle(rig, records, label_records=0):
+    assert rig.producer.flush(60) == 0
+    rig.wait(lambda: (rig.count("records"), rig.count("label_records")) == (records, label_records))
+
+
+def by_site(folder):
+    rows = aggregate(FileSource(folder), ["site"]).table.to_pylist()
+    return {row["site"]: row for row in rows if row["variable"] == "rollover"}
+
+
+def test_debezium_deletes_key_changes_and_updates_without_their_text(rig, cli):
+    rig.configure(kafka={"formats": {"narratives": "debezium"}})
+    rig.start_all()
+    rows = [narrative(report) | {"site": 1} for report in reports(200)]
+    records = sum(change(rig, "c", row["id"], row) for row in rows)
+    records += sum(change(rig, "d", row["id"]) for row in rows[:70])
+    records += sum(change(rig, "c", f"new-{row['id']}", row) for row in rows[50:70])
+    records += change(rig, "u", rows[-1]["id"], rows[-1] | {"text": UNAVAILABLE, "site": 2})
+    settle(rig, records)
+    rig.wait(lambda: rig.rows() == records)
+    values = rig.values("calibrated")
+    gone = [value for value in values if value["status"] == "deleted"]
+    assert {value["id"] for value in gone} == {row["id"] for row in rows[:70]} and {v[P] for v in gone} == {None}
+    earlier = next(value[P] for value in values if value["id"] == rows[-1]["id"])
+    for purged in (False, True):
+        assert not purged or "Erased the rows of 70" in cli("compact", rig.config.sink.path, "--purge").err
+        sites = by_site(rig.config.sink.path)
+        assert {site: (row["reports"], row["unscored"]) for site, row in sites.items()} == {1: (149, 0), 2: (1, 0)}
+        assert sites[2]["rate"] == pytest.approx(earlier)
+    assert set(rig.parquet()["id"].to_pylist()).isdisjoint(value["id"] for value in gone)
+    assert (rig.count("reports"), rig.count("unscored"), rig.read("alerts"), rig.read("dead_letters")) == (
+        150,
+        0,
+        [],
+        [],
+    )
+
+
+def test_a_source_that_only_archives_can_have_its_deletes_ignored(rig):
+    rig.configure(kafka={"deletes": {"narratives": "ignore", "labels": "ignore"}})
+    rig.start_all()
+    rig.play(sent := reports(20))
+    for kind in ("narratives", "labels"):
+        rig.tombstones(kind, [report["id"] for report in sent])
+    rig.wait(lambda: rig.metric(rig.running("scorer")[0], 'scorer_records_total{outcome="tombstone"}') == 20)
+    settle(rig, 20, 40)
+    assert (rig.count("reports"), rig.count("labels_withdrawn")) == (20, 0)
+
+
+@pytest.fixture(scope="module")
+def versioned(encoder):
+    schema = Schema(columns=Columns(time="time", keep=["site"], version="rev"), variables=SCHEMA.variables)
+    table = synthetic_reports(1000, 1).append_column("rev", [[1] * 1000])
+    return tiny.write_bundle(encoder.parent / "versioned", encoder, schema=schema, table=table)
+
+
+@pytest.mark.parametrize("which", ["bundle", "versioned"])
+def test_redrive_leaves_a_deleted_reports_letter_and_undoes_no_move(rig, cli, request, which):
+    rig.configure(bundle=str(request.getfixturevalue(which)))
+    scorer, text = rig.ready(rig.start("scorer")), reports(1)[0]["text"]
+    rig.send("narratives", [{"id": id_, "text": text, "time": "03/04/2021", "site": 1} for id_ in "abcd"], partition=0)
+    rig.tombstones("narratives", ["a"], partition=0)
+    rig.tombstones("narratives", ["b"], partition=1)
+    rig.send("narratives", [{"id": "c", "text": UNAVAILABLE, "site": 2, "rev": 2}], partition=0)
+    rig.wait(lambda: rig.committed("scorer", "narratives") == 7)
+    rig.stop(scorer)
+    rig.configure(scorer={"date_order": "dmy"})
+    assert re.search("2 were left, as their report has since been deleted.*Sent 2 ", cli("redrive", rig.path).err, re.S)
+    rig.start_all()
+    rig.wait(lambda: rig.rows() == rig.count("records") == len(rig.read("narratives")) - 4)
+    sites = by_site(rig.config.sink.path)
+    assert {site: row["reports"] for site, row in sites.items()} == {1: 1, 2: 1} and rig.count("reports") == 2
+
+
+def test_labels_are_withdrawn_by_a_delete_and_by_a_table_that_says_unknown(rig, cli, tmp_path):
+    rig.start_all()
+    rig.play(sent := reports(10))
+    rig.tombstones("labels", [sent[0]["id"], json.dumps({"id": sent[1]["id"], "variable": "rollover"})])
+    cells = {"id": [each["id"] for each in sent[2:5]], "rollover": ["unknown", None, "NA"], "speeding": [None, 1, None]}
+    cli("publish", rig.path, tiny.save(pa.table(cells), tmp_path / "labels.csv"), "--labels")
+    settle(rig, 10, 15)
+    with rig.state() as state:
+        left = [len(state.window(state.serving(), name, 10)) for name in ("rollover", "speeding")]
+    assert left == [6, 9]
+
+
+@pytest.mark.parametrize(("seed", "which", "store"), [(0, "bundle", "disk"), (1, "versioned", "s3")])
+def test_aggregate_and_the_monitor_equal_a_dictionarys_account(rig, cli, request, seed, which, store):
+    rng, model = random.Random(seed), calibrant.load(path := request.getfixturevalue(which))
+    texts = [report["text"] for report in reports(40, seed)]
+    p = dict(zip(texts, model.score(texts)[P].to_pylist(), strict=True))
+    sink = {"path": request.getfixturevalue("s3")} if store == "s3" else {}
+    rig.configure(bundle=str(path), sink=sink, kafka={"formats": {"narratives": "debezium"}})
+    rig.start_all()
+    standing, labels, versions, records, label_records = {}, {}, Counter(), 0, 0
+    for step in range(600):
+        id_, act = (
+            f"r{rng.randrange(80)}",
+            rng.choice(ACTS),
+        )
+        row = {"text": rng.choice(texts), "site": rng.randrange(4), "rev": versions[id_] + 1}
+        if act in ("write", "move"):
+            versions[id_] += 1
+            records += change(rig, "u", id_, row | ({"text": UNAVAILABLE} if act == "move" else {}))
+            standing[id_] = (p[row["text"]] if act == "write" else standing.get(id_, [None])[0], row["site"])
+        elif act == "stale" and which == "versioned" and id_ not in standing and versions[id_]:
+            records += change(rig, "u", id_, row | {"rev": 0})
+        elif act in ("delete", "rekey"):
+            records += change(rig, "d", id_)
+            if standing.pop(id_, None) and act == "rekey":
+                records += change(rig, "c", f"n{step}", row)
+                standing[f"n{step}"] = (p[row["text"]], row["site"])
+        elif act in ("label", "retract"):
+            label_records, labels[id_] = label_records + 1, rng.choice(["yes", "no"]) if act == "label" else None
+            ways = [{"rollover": None}, {"rollover": "unknown"}, {"rollover": "yes", "weight": 0}, None]
+            if fields := {"rollover": labels[id_]} if labels[id_] else rng.choice(ways):
+                rig.send("labels", [{"id": id_, **fields}], flush=False)
+            else:
+                rig.tombstones("labels", [id_], flush=False)
+        if step % 100 == 50:
+            kill(rig, ("scorer", "sink", "monitor")[step // 100 % 3])
+        elif step % 50 == 49:
+            rig.wait(lambda sent=records: rig.count("records") == sent)
+            run_compact(rig, *rng.choice([[], ["--purge"]]), killed_at=rng.choice([None, *range(8)]))
+    settle(rig, records, label_records)
+    rig.stop_all()
+    for purged in (False, True):
+        if purged:
+            run_compact(rig, "--purge")
+        cli("aggregate", rig.config.sink.path, "--by", "site", "--out", "rates.parquet")
+        rows = [row for row in pq.read_table("rates.parquet").to_pylist() if row["variable"] == "rollover"]
+        for site, row in zip(range(4), rows, strict=True):
+            own = [each for each, where in standing.values() if where == site]
+            assert (row["reports"], row["unscored"]) == (len(own) - own.count(None), own.count(None))
+            assert row["expected_count"] == pytest.approx(sum(filter(None, own)), abs=0.05)
+    scored = {id_: each for id_, (each, _) in standing.items() if each}
+    assert (rig.count("reports"), rig.count("unscored")) == (len(standing), len(standing) - len(scored))
+    with rig.state() as state:
+        judged = window(state, model.bundle.id, "rollover", 1000)
+    assert {pair.id: (pair.value, each) for pair, each in zip(judged.pairs, judged.forecast, strict=True)} == {
+        id_: (value, pytest.approx(scored[id_], abs=0.02)) for id_, value in labels.items() if value and id_ in scored
+    }
