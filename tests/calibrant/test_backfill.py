@@ -14,6 +14,7 @@ import pytest
 import calibrant
 from calibrant import backfill
 from calibrant.demo.synthetic import synthetic_reports
+from calibrant_stream.local.broker import free_port
 from tests.support.programs import program
 
 REPORTS, P = synthetic_reports(3000, 31), "rollover_calibrated_prob"
@@ -21,7 +22,15 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "backfills.md").read_text()
 ENGINES = {
     "ray": """
 import ray
-ray.init("local", num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=2**28)
+ray.init("local", num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=2**28,
+         num_gpus=2)  # which it hands out, whether or not they exist
+import os
+from calibrant import backfill
+class Noting(backfill._Actor):
+    def __init__(self, job, note=os.path.abspath("gpu-")):
+        open(note + os.environ.get("CUDA_VISIBLE_DEVICES", "all"), "w").close()
+        super().__init__(job)
+backfill._Actor = Noting
 """,
     "spark": """
 from pyspark.sql import SparkSession
@@ -29,6 +38,14 @@ spark = SparkSession.builder.master("local[2]").config(map={
     "spark.ui.enabled": "false", "spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1",
     "spark.sql.session.timeZone": "Asia/Tokyo", "spark.sql.files.maxPartitionBytes": "1m",
 }).getOrCreate()
+""",
+    "spark-connect": f"""
+from pyspark.sql import SparkSession
+spark = SparkSession.builder.remote("local[2]").config(map={{
+    "spark.ui.enabled": "false", "spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1",
+    "spark.connect.grpc.binding.address": "127.0.0.1", "spark.connect.grpc.binding.port": "{free_port()}",
+}}).getOrCreate()
+assert not hasattr(spark, "sparkContext")
 """,
 }
 
@@ -61,7 +78,7 @@ def test_a_model_that_has_scored_survives_a_fork(request, which, backend):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_backfill_equals_score_and_aggregates_alike(engine, cli, bundle, tmp_path, monkeypatch):
-    if engine == "spark":
+    if engine != "ray":
         program("java", source="Debian's default-jdk-headless")
     (tmp_path / "policy.toml").write_text("[collision]\nmin_probability = 0.8")
     pq.write_to_dataset(
@@ -75,10 +92,13 @@ def test_a_backfill_equals_score_and_aggregates_alike(engine, cli, bundle, tmp_p
     monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
     monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
     (tmp_path / "bundle").symlink_to(bundle)
-    [example] = [each for each in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if f"on_{engine}" in each]
+    [example] = [
+        each for each in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if f"on_{engine.split('-')[0]}" in each
+    ]
     script = ENGINES[engine] + example
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
+    assert sorted(each.name for each in tmp_path.glob("gpu-*")) == ["gpu-0", "gpu-1"] * (engine == "ray")
     cli("score", bundle, "archive", "--policy", "policy.toml", "--out", "file.parquet")
     ours, theirs = (pq.read_table(name).sort_by("id") for name in ("file.parquet", "scored"))
     assert (

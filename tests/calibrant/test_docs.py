@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from packaging.requirements import Requirement
 
 from calibrant.demo.stage import write_synthetic_tables
 from calibrant_models.calibration import estimator, metrics
@@ -119,6 +120,12 @@ def test_the_platform_pages_configs_are_valid(page, monkeypatch):
     monkeypatch.setenv("CALIBRANT_KAFKA__PASSWORD", "secret")
     found = list(map(tomllib.loads, blocks("toml", [ROOT / "docs" / f"{page}.md"])))
     assert found and all((Schema if page == "teacher" else Config)(**each) for each in found)
+
+
+def test_every_extra_is_pinned():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    pinned = {line.split("==")[0] for line in (ROOT / "constraints.txt").read_text().splitlines()}
+    assert {Requirement(each).name for own in extras.values() for each in own} <= pinned
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,8 +1,9 @@
 import json
 import re
+import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import jsonschema
@@ -27,13 +28,18 @@ def gated(self, texts):
     return encode(self, texts)
 Network.encode = gated
 """
+# As a real transformer is.
+SLOW = "Network.encode = lambda self, texts: (time.sleep(0.003 * len(texts)), gated(self, texts))[1]\n"
 
 
 @contextmanager
-def serving(folder, *arguments):
+def serving(folder, *arguments, prelude=""):
     (log := folder / "log").touch()
     process = Forked(
-        f"{GATED}\nfrom calibrant.cli import main; main()", ["serve", *map(str, arguments), "--port", "0"], log, folder
+        f"{GATED}\n{prelude}\nfrom calibrant.cli import main; main()",
+        ["serve", *map(str, arguments), "--port", "0"],
+        log,
+        folder,
     )
     try:
         url = wait_for(lambda: re.search(r"Listening on (http://[\d.:]+)", log.read_text()), describe=log.read_text)[1]
@@ -109,6 +115,65 @@ def test_calls_are_batched_overload_is_refused_at_once_and_none_is_lost_on_stopp
         assert response.status_code == (500 if body is bodies[-1] else 200)
         assert not isinstance(body, list) or [row["id"] for row in response.json()] == [row["id"] for row in body]
     assert max(map(int, re.findall(r"batch of (\d+)", server.log()))) > 30
+
+
+def connect(server, sent=b""):
+    link = socket.create_connection((server.base_url.host, server.base_url.port), 60)
+    link.sendall(sent)
+    return link
+
+
+def call(body, length=None, query=""):
+    return (
+        f"POST /score{query} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {length or len(body)}\r\n\r\n".encode()
+        + body
+    )
+
+
+@pytest.mark.parametrize("most_files", [None, 512])
+def test_small_calls_go_on_beside_the_largest_one_stalled_uploads_and_idle_connections(bundle, tmp_path, most_files):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({most_files},) * 2)" if most_files else ""
+    with serving(tmp_path, bundle, prelude=SLOW + limit) as server, ThreadPoolExecutor(1) as hog, ExitStack() as links:
+        for sent in [b""] * 1050 + [call(b"[", 900_000)] * 130:
+            links.enter_context(connect(server, sent))
+        statuses = []
+        for _ in range(2):
+            large = hog.submit(server.post, "/score?explain=true", json=SENT * 5)
+            while not large.done():
+                statuses.append(server.post("/score", json=SENT[0], headers={"Connection": "close"}).status_code)
+            assert [row["id"] for row in large.result().json()] == [row["id"] for row in SENT * 5]
+        assert set(statuses) == {200} and len(statuses) > 10
+        assert server.log().count("No more files") == bool(most_files) and "Traceback" not in server.log()
+
+
+def test_a_connection_that_sends_nothing_or_half_a_header_or_no_further_call_is_closed(bundle, tmp_path):
+    with serving(tmp_path, bundle, prelude="import calibrant_stream.runtime.listener as l; l.IDLE_S = 1") as server:
+        links = [connect(server, sent) for sent in (b"", b"POST /sco", call(json.dumps(SENT[0]).encode()))]
+        assert [link.makefile("rb").read()[:12] for link in links] == [b"", b"", b"HTTP/1.1 200"]
+
+
+def test_work_stops_when_its_caller_has_gone(bundle, tmp_path):
+    with serving(tmp_path, bundle, prelude=SLOW) as server:
+        before = len(server.log())
+        with connect(server, call(json.dumps(SENT * 5).encode(), query="?explain=true")):
+            wait_for(lambda: "batch of" in server.log()[before:])
+            (tmp_path / "shut").touch()
+        wait_for(lambda: 'status="499"} 1.0' in server.get("/metrics").text)
+        (tmp_path / "shut").unlink()
+        assert server.post("/score", json=SENT * 5).status_code == 200
+        assert sum(map(int, re.findall(r"batch of (\d+)", server.log()[before:]))) < 1500
+
+
+def test_a_call_that_is_dropped_on_stopping_is_logged(bundle, tmp_path):
+    with serving(tmp_path, bundle, prelude="import calibrant_stream.server.app as a; a.DRAIN_WITHIN_S = 1") as server:
+        (tmp_path / "shut").touch()
+        with connect(server, call(json.dumps(SENT[0]).encode())):
+            assert server.get("/healthz").status_code == 200
+            server.process.terminate()
+            wait_for(lambda: "Dropped a call" in server.log())
+        (tmp_path / "shut").unlink()
+        assert server.process.wait(60) == 0
 
 
 def test_a_changed_bundle_is_taken_up_and_a_token_guards_all_but_health(

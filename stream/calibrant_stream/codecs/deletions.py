@@ -44,7 +44,7 @@ class Deletion(NamedTuple):
 
     def _in_fields(self, columns: Sequence[str]) -> list[str] | None:
         # For a column that the database did not send, and that cannot be null, Debezium gives 0.
-        sent = {name: cell for name, cell in (self.before or {}).items() if cell != 0 or not self.key_fields}
+        sent = {name: cell for name, cell in (self.before or {}).items() if cell != 0 or self.plain_key == "0"}
         with suppress(BadCell):
             return [parse_id((sent | self.key_fields).get(name)) for name in columns]
         return None

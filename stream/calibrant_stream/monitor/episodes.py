@@ -43,11 +43,14 @@ def is_behind(store: Store, told: list[Told]) -> bool:
 
 
 def agree(store: Store, told: list[Told]) -> None:
-    """Once the file has caught up. What it raised and cleared on the way is not sent. Open alerts keep their ids."""
+    """Once the file has caught up. What it raised and cleared on the way is not sent. Open alerts keep their ids.
+
+    One that it did not find again is cleared, unless Kafka has deleted records that may have shown it.
+    """
     last, episodes = {each["episode"]: each for each in told}, _episodes(store.alerts())
     unsent = {alert.id for alert in store.undelivered("published")}
     strays = [each for each in told if each["state"] == "raised" and each["episode"] not in episodes]
-    ended = set()
+    ended, saw_all = set(), all(gap.content.get("role") != "monitor" for gap in store.open_alerts("gap", None))
     for id_, (first, *later) in episodes.items():
         if id_ in last and last[id_]["state"] == "cleared":
             store.close_alert(first)
@@ -63,7 +66,7 @@ def agree(store: Store, told: list[Told]) -> None:
                 strays.remove(twins[-1])
     for each in strays:
         alert = _take_over(store, each, 0)
-        if _subject(each) in ended:
+        if _subject(each) in ended or (saw_all and each["signal"] != "gap"):
             message = "This had passed by the time that the monitor's file was built again."
             seen = store.count("records"), each.get("labels", 0), store.count("matched")
             clear_alert(store, alert, Finding(each["signal"], None, each["variable"], message, {}, "", *seen))
