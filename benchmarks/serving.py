@@ -4,12 +4,13 @@ Usage: python -m benchmarks.serving BUNDLE
 """
 
 import asyncio
+import resource
 import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
-from contextlib import asynccontextmanager, suppress
+from collections import Counter, defaultdict
+from contextlib import asynccontextmanager, closing, suppress
 from itertools import cycle, islice
 
 import aiohttp
@@ -23,6 +24,7 @@ from calibrant_stream.codecs.arrow import json_rows
 from calibrant_stream.local.broker import free_port
 
 CALLERS, SECONDS, LONE_CALLS, OVERLOAD = 32, 12, 100, 10
+IDLE_CONNECTIONS = 1000
 SERVE = ["calibrant", "serve"]
 SERVERS = {
     "plain, one call at a time": ["benchmarks.serving", "plain"],
@@ -100,7 +102,41 @@ async def flood(call, per_second, process):
     print(f"Memory: {max(memory[: len(memory) // 2]):.0f} MB in the first half, {max(memory):.0f} MB in all.\n")
 
 
+async def beside_a_hog(bundle):
+    """One caller sends the largest `explain` call over and over, beside idle connections and one of single reports."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    largest, seconds = [{"text": text[:950]} for text in labelled("test").reports.texts[:1000]], defaultdict(list)
+    async with started(SERVE, bundle) as (call, process):
+        [port] = [each.laddr.port for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+
+        async def idle():
+            while True:
+                reader, writer = await asyncio.open_connection("127.0.0.1", port)
+                with closing(writer):
+                    await reader.read()
+
+        async def hog():
+            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+                while True:
+                    began = time.perf_counter()
+                    async with session.post(f"http://127.0.0.1:{port}/score?explain=true", json=largest) as response:
+                        await response.read()
+                    seconds["1,000 explained", response.status].append(time.perf_counter() - began)
+
+        others = asyncio.gather(hog(), *(idle() for _ in range(IDLE_CONNECTIONS)))
+        until = time.perf_counter() + 5 * SECONDS
+        while time.perf_counter() < until and not others.done():
+            status, took = await call()
+            seconds["one report", status].append(took)
+        others.cancel()
+        with suppress(asyncio.CancelledError):
+            await others
+    rows = [[*key, len(own), 1000 * statistics.median(own), 1000 * max(own)] for key, own in seconds.items()]
+    show([f"call, beside {IDLE_CONNECTIONS:,} idle connections", "status", "times", "median ms", "longest"], rows)
+
+
 async def main(bundle):
+    await beside_a_hog(bundle)
     model, texts, rows = calibrant.load(bundle), labelled("test").reports.texts, []
     model.score(texts[:300])
     began = time.perf_counter()

@@ -19,10 +19,13 @@ async def main(bootstrap: str = "127.0.0.1:9092", topic: str = "calibrant.calibr
         while batches := await consumer.getmany(timeout_ms=3000):
             for message in (message for messages in batches.values() for message in messages):
                 record = json.loads(message.value)
-                latest[record["id"]] = record  # an id that comes again is an amended report
+                # An id that comes again amends its report, or deletes it. Without a text, it keeps the scores.
+                if record["status"] == "placeholder" and record["id"] in latest:
+                    record = latest[record["id"]] | {"site": record.get("site")}
+                latest[record["id"]] = record
     expected: Counter[int] = Counter()
     for record in latest.values():
-        if record["status"] == "ok":  # any other status has null scores
+        if record["status"] == "ok":  # any other status, such as deleted, has null scores
             expected[record.get("site")] += record["rollover_calibrated_prob"]
     for site, count in expected.most_common():
         print(f"site {site}: {count:.1f} rollovers expected")

@@ -14,7 +14,6 @@ import pytest
 import calibrant
 from calibrant import backfill
 from calibrant.demo.synthetic import synthetic_reports
-from calibrant_stream.local.broker import free_port
 from tests.support.programs import program
 
 REPORTS, P = synthetic_reports(3000, 31), "rollover_calibrated_prob"
@@ -39,12 +38,14 @@ spark = SparkSession.builder.master("local[2]").config(map={
     "spark.sql.session.timeZone": "Asia/Tokyo", "spark.sql.files.maxPartitionBytes": "1m",
 }).getOrCreate()
 """,
-    "spark-connect": f"""
+    "spark-connect": """
+import os
+os.environ["SPARK_TESTING"] = "1"  # so that its server takes a free port, and its client that one
 from pyspark.sql import SparkSession
-spark = SparkSession.builder.remote("local[2]").config(map={{
+spark = SparkSession.builder.remote("local[2]").config(map={
     "spark.ui.enabled": "false", "spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1",
-    "spark.connect.grpc.binding.address": "127.0.0.1", "spark.connect.grpc.binding.port": "{free_port()}",
-}}).getOrCreate()
+    "spark.connect.grpc.binding.address": "127.0.0.1",
+}).getOrCreate()
 assert not hasattr(spark, "sparkContext")
 """,
 }
@@ -96,6 +97,10 @@ def test_a_backfill_equals_score_and_aggregates_alike(engine, cli, bundle, tmp_p
         each for each in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if f"on_{engine.split('-')[0]}" in each
     ]
     script = ENGINES[engine] + example
+    if engine == "spark":  # as the manual reads a sink's folder, here one whose columns changed
+        for day, part in (("1", REPORTS[:5].drop_columns("rollover")), ("2", REPORTS[:7])):
+            pq.write_to_dataset(part, f"parquet/{day}")
+        script += 'assert len(spark.read.parquet("parquet/*/*.parquet").collect()) == 12'
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     assert sorted(each.name for each in tmp_path.glob("gpu-*")) == ["gpu-0", "gpu-1"] * (engine == "ray")

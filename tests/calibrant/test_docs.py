@@ -115,7 +115,7 @@ def test_the_references_files_are_valid_and_show_the_real_defaults(tmp_path):
     assert Config(**tomllib.loads((ROOT / "docker" / "calibrant.toml").read_text())).sink.path == Path("/data/parquet")
 
 
-@pytest.mark.parametrize("page", ["cluster", "formats", "storage", "teacher"])
+@pytest.mark.parametrize("page", ["cluster", "formats", "lifecycle", "storage", "teacher"])
 def test_the_platform_pages_configs_are_valid(page, monkeypatch):
     monkeypatch.setenv("CALIBRANT_KAFKA__PASSWORD", "secret")
     found = list(map(tomllib.loads, blocks("toml", [ROOT / "docs" / f"{page}.md"])))

@@ -1,8 +1,10 @@
 """Merging and purging the sink's folder, on a disk and in a real S3 server."""
 
 import itertools
+import re
 import shutil
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -170,6 +172,12 @@ def test_a_folder_whose_reports_are_all_deleted_has_no_rates(model, tmp_path, cl
         cli("aggregate", "sink", "--by", "month", "--sum", "site", "--out", "rates.parquet", "--plot", "t.svg")
         assert len(pq.read_table("rates.parquet")) == 0
         cli("compact", "sink", "--purge")
+
+
+def test_the_manuals_commands_run(model, tmp_path, cli):
+    store, manual = fill(tmp_path / "parquet", model), (Path(__file__).parents[2] / "docs" / "storage.md").read_text()
+    said = [cli(*command.split()).err for command in re.findall(r"^calibrant (compact .*)", manual, re.M)]
+    assert "9 files of 3 days into 3" in said[0] and "rows of 4 deleted" in said[1] and ids(store) == STANDING
 
 
 def test_compact_names_a_folder_that_is_no_sinks_and_a_damaged_file(model, tmp_path, cli):

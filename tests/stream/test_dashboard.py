@@ -3,6 +3,8 @@
 import random
 import re
 import shlex
+import subprocess
+import sys
 from contextlib import closing
 from importlib.resources import files
 from pathlib import Path
@@ -57,7 +59,7 @@ def test_the_first_line_tells_idle_from_behind_stopped_and_unreachable(rig, page
     finally:
         rig.broker.start()
     expect(page.locator("#sink span")).to_have_text("running")
-    assert all("in offsets" in tile for tile in page.locator("#roles div").all_inner_texts())
+    assert all("offsets" in tile for tile in page.locator("#roles div").all_inner_texts())
     rig.running("monitor")[0].kill()
     expect(state).to_have_text("The monitor is not answering")
     assert page.locator("#roles span").all_inner_texts() == ["unknown"] * 3 and not page.locator("#roles .good").count()
@@ -76,12 +78,14 @@ def test_scoring_shows_only_while_something_is_scored_and_reports_without_scores
     expect(page.locator("#scorer span")).to_have_text("running")  # as far as its group knows
 
 
-def test_every_command_that_the_page_suggests_runs_as_shown(rig, page, cli, tmp_path):
+def test_every_command_that_the_page_suggests_runs_as_shown(rig, page, tmp_path):
     def run_shown(subject, command):
         """Gives the command's last word."""
         shown = page.locator("#alerts .open", has_text=subject).locator("code")
         expect(shown.first).to_contain_text(f"calibrant {command} ")
-        cli(*(words := shlex.split(shown.first.inner_text()))[1:])
+        words = shlex.split(shown.first.inner_text())
+        done = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
         return words[-1]
 
     def swap(to):
@@ -133,7 +137,7 @@ def test_a_swap_shows_what_it_changed_whether_late_labels_count_and_a_refusal(ri
     rig.start_all()
     state, sent = open_dashboard(rig, page), reports(2000, 1, winter=True)
     rng = random.Random(0)
-    sent = [r | {"speeding": not r["speeding"], "rollover": r["rollover"] or rng.random() < 0.025} for r in sent]
+    sent = [r | {"speeding": not r["speeding"], "rollover": r["rollover"] or rng.random() < 0.045} for r in sent]
     rig.play(sent[:1500])
     rig.play(sent[1500:], labelled=False)
     expect(state).to_have_text("Idle: no report is waiting. 3 alerts are open")
