@@ -132,9 +132,9 @@ def show_groups(evaluation: Evaluation) -> None:
             group.name,
             group.standing,
             group.variable,
-            f"{(g := group.figures).n:,}",
-            *map(percent, (g.mean_forecast, g.observed_rate)),
-            *map(figure, (g.ece, g.ece_noise_floor)),
+            f"{group.figures.n:,}",
+            *map(percent, (group.figures.mean_forecast, group.figures.observed_rate)),
+            *map(figure, (group.figures.ece, group.figures.ece_noise_floor)),
         ]
         for group in words.ranked_groups(evaluation)[:WORST_GROUPS]
     ]

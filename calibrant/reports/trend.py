@@ -201,7 +201,7 @@ def _draw_strips(axes: Axes, rows: list[Row], layout: _Layout) -> None:
         axes.axvline(change, color=GREY, linestyle="--")
     shown, monthly = steps[:: math.ceil(len(steps) / 4)], "-" in str(rows[0][layout.period or ""])
     axes.set_xticks(shown, [f"{step // 12}-{step % 12 + 1:02d}" if monthly else str(step) for step in shown])
-    heights = (bases[:, None] + (ticks - bottom) / (top - bottom)).ravel()
+    heights = (bases[:, None] + (np.array(ticks) - bottom) / (top - bottom)).ravel()
     axes.set_yticks(heights, list(map(layout.written, ticks)) * len(bases))
     axes.set(xlim=(steps[0] - 0.5, steps[-1] + 0.5), ylim=(-0.08, bases[0] + 1.4))
 

@@ -30,7 +30,7 @@ def test_only_open_alerts_are_posted_and_each_incident_is_resolved(rig, pager, f
     rig.send("narratives", [b"junk"] * 20, partition=0)
     rig.wait(lambda: rig.values("alerts"))
     rig.play(reports(300, 1), labelled=False)
-    wrong = [report | {"speeding": not report["speeding"]} for report in reports(60, 2)]
+    wrong = [report | {"speeding": not report["speeding"]} for report in reports(200, 2)]
     rig.play(wrong)
     rig.wait(lambda: [each["state"] for each in rig.values("alerts")] == ["raised", "cleared", "raised"])
     episode = rig.values("alerts")[-1]["episode"]
@@ -55,7 +55,7 @@ def test_an_alert_that_ended_while_the_file_was_lost_is_resolved(rig, pager):
     rig.configure(monitor={"webhook": pager.url, "webhook_format": "pagerduty"})
     rig.start_all()
     rig.play(reports(50, 1))
-    rig.play(wrong := [report | {"speeding": not report["speeding"]} for report in reports(60, 2)])
+    rig.play(wrong := [report | {"speeding": not report["speeding"]} for report in reports(200, 2)])
     rig.wait(lambda: pager.open and rig.values("alerts"))
 
     def meanwhile():

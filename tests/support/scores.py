@@ -1,10 +1,9 @@
 """A monitor, fed with made-up scores and labels."""
 
-import json
-
 import numpy as np
 from scipy.special import expit, logit
 
+from calibrant_models.drift.alerts import folded
 from calibrant_models.drift.labels import Label
 from calibrant_models.drift.monitor import Monitor, Scores
 from calibrant_models.drift.settings import MonitorSettings
@@ -47,6 +46,5 @@ class Stream:
         return window(self.state, self.card.bundle, variable, 1000)
 
     def alerts(self, *keys):
-        return [
-            tuple(json.loads(content)[key] for key in keys) for (content,) in self.state.all("SELECT json FROM alerts")
-        ]
+        """As they would be sent."""
+        return [tuple(alert.content[key] for key in keys) for alert, _ in folded(self.state.alerts())]

@@ -1,7 +1,7 @@
 """Finding the scored Parquet files and their cards, even in a folder that is being compacted."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -43,8 +43,8 @@ def sink_above(path: Path) -> Path | None:
     return next((each for each in [path.resolve(), *path.resolve().parents[:3]] if (each / LEDGER).is_dir()), None)
 
 
-def card_in(sink: Path, bundle: str) -> Path | None:
-    return path if (path := sink / CARDS / f"{bundle}.json").is_file() else None
+def cards_in(sink: Path, bundles: Iterable[str]) -> list[Path]:
+    return [path for bundle in sorted(bundles) if (path := sink / CARDS / f"{bundle}.json").is_file()]
 
 
 def backfill_cards(path: Path) -> list[Path]:

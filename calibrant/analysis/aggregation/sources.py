@@ -15,7 +15,7 @@ import duckdb
 
 from calibrant.analysis.aggregation.amounts import define_amounts
 from calibrant.analysis.aggregation.columns import Quantity, find_quantities, kept_types, to_parquet
-from calibrant.analysis.aggregation.files import NOT_SCORED, backfill_cards, card_in, sink_above
+from calibrant.analysis.aggregation.files import NOT_SCORED, backfill_cards, cards_in, sink_above
 from calibrant.tables.parquet import parquet_schema
 from calibrant.tables.source import FileSource
 from calibrant_models.card import (
@@ -70,7 +70,7 @@ def open_scored(
 ) -> Scored:
     embedded, weights, origins = _read_footers(files)
     sink, backfills = sink_above(source.path), backfill_cards(source.path)
-    beside = [*backfills, *(path for bundle in sorted(weights) if sink and (path := card_in(sink, bundle)))]
+    beside = [*backfills, *(cards_in(sink, weights) if sink else ())]
     known = {card.bundle: card for card in (*embedded, *(read_card(p.read_bytes(), p) for p in beside), *cards)}
     table = Table(FileSource(files[0]) if files else replace(source, time_format=None), ["id", "status"])
     if len({frozenset(origin.columns) for origin in origins}) > 1:
@@ -155,7 +155,7 @@ def _holds_fractions(table: Table, column: str) -> bool:
 
 def _read_footers(files: list[Path]) -> tuple[list[Card], dict[str, str | None], dict[Origin, list[Path]]]:
     """The cards in the files, each bundle's sampling weights, and the files of each origin."""
-    cards, weights, origins = set(), {}, defaultdict(list)
+    cards, weights, origins = set(), dict[str, str | None](), defaultdict(list)
     for file in files:
         schema = parquet_schema(file)
         footer, columns = read_footer(schema.metadata, file), tuple(part.name for f in schema for part in f.flatten())

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -18,9 +19,9 @@ from calibrant_models.schema import Variable
 KINDS = ("calibration", "scores", "labels", "gap")
 CLASSES_NAMED = 3
 Severity = Literal["warning", "error"]
-# The size from which an alert is an error: a gap in probability, or a share of records. A mere change of the scores
-# may be a real change on the roads, so it is never one.
-ERROR_FROM = {"calibration": 0.05, "unscored": 0.5, "dead_letters": 0.5, "labels": 0.5, "gap": 0.0}
+# The size from which an alert is an error: a gap in probability, or a share of records. Winter puts CISS's
+# snow_or_ice about 0.06 out by this measure. A mere change of the scores may be real, so it is never an error.
+ERROR_FROM = {"calibration": 0.1, "unscored": 0.5, "dead_letters": 0.5, "labels": 0.5, "gap": 0.0}
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,15 @@ def escalate(store: Store, alert: Alert, finding: Finding) -> None:
     if (severity_of(store, alert), finding.severity) == ("warning", "error"):
         store.note(f"severity of {alert.id}", "error")
         _record(store, replace(finding, bundle=alert.bundle), alert_id(alert.id, "error"), alert.id)
+
+
+def folded(alerts: Sequence[Alert]) -> list[tuple[Alert, list[Alert]]]:
+    """What to send for these, each with the alerts that it stands for. A warning that has grown goes as an error."""
+    found = {alert.id: (alert, [alert]) for alert in alerts}
+    for first in alerts:
+        if rise := found.pop(alert_id(first.id, "error"), None):
+            found[first.id] = first._replace(json=orjson.dumps(first.content | {"severity": "error"})), [first, rise[0]]
+    return list(found.values())
 
 
 def severity_of(store: Store, alert: Alert) -> Severity:

@@ -95,7 +95,8 @@ class LabelReader:
             if cell in UNAVAILABLE[:1] or (on_sheet and (cell is None or not name_key(str(cell)))):
                 continue  # unchanged, or not filled in
             try:
-                found.labels.append(Label(shared.id, *_meaning(known, cell), *shared[3:]))
+                variable, value = _meaning(known, cell)
+                found.labels.append(shared._replace(variable=variable, value=value))
             except OffList:
                 text = (parse_text(cell) or "").strip()
                 if known[0].variable.binary or len(text) > MOST_CLASS_CHARACTERS:

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from calibrant_kernels.arrays import Ints
+from calibrant_models.drift.alerts import folded
 from calibrant_models.drift.labels import Label
 from calibrant_models.drift.monitor import Monitor, Scores
 from calibrant_models.drift.settings import MonitorSettings
@@ -58,4 +59,4 @@ def replay(scores: Scores, labels: Ints, settings: MonitorSettings) -> list[byte
                     if code >= 0
                 ]
             )
-        return [alert.json for alert in store.alerts()]
+        return [alert.json for alert, _ in folded(store.alerts())]

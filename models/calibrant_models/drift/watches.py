@@ -30,6 +30,7 @@ from calibrant_models.drift.windows import Window, window, window_figures
 QUIET_WINDOWS = 2  # of records with few bad ones, before their alert clears
 WEAK_EVIDENCE = 0.01  # of the alarm's threshold. Well below it, so that one withdrawn label does not end an alert
 REVIEWED_WINDOWS = 10  # as a slight drift takes many labels to show
+LASTING_LABELS = 200  # a gap over fewer counts for less, as one snowstorm can make a large one
 GAP_OPEN_S = 86_400  # what is lost does not come back, so a gap's alert is cleared by time
 
 
@@ -92,8 +93,10 @@ class CalibrationWatch:
         )
         figures["unknown_class"] = lacking.most_common(1)[0][0] if lacking else None
         found = self._finding(story + describe_lacking(lacking), figures, recent, last, labels)
-        size = max(change.least_error, found.figures.get("ece", 0) - 2 * found.figures.get("ece_noise_floor", 0))
-        return replace(found, size=size)
+        excess = found.figures.get("ece", 0) - 2 * found.figures.get("ece_noise_floor", 0)
+        lasting = min(LASTING_LABELS, self._settings.window)
+        sizes = (change.least_error, change.labels), (excess, len(recent.pairs))
+        return replace(found, size=max(size * min(over / lasting, 1) for size, over in sizes))
 
     def _check(self, last: Pair, labels: int) -> None:
         """A retired bundle gets no more labels, so its alert is cleared by the bundle that took its place."""

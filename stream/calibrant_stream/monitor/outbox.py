@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 import aiohttp
 from prometheus_client import Counter
 
+from calibrant_models.drift.alerts import folded
 from calibrant_models.drift.store import Alert, Delivery, Store
 from calibrant_models.errors import UserError
 from calibrant_stream.addresses import may_use_proxy
@@ -20,6 +21,7 @@ from calibrant_stream.monitor.webhooks import webhook_bodies
 log = logging.getLogger(__name__)
 Send = Callable[[Alert], Awaitable[None]]
 LOOK_EVERY_S = 0.2
+SETTLE_S = 1  # for the rest of a batch of labels, which may show a warning to be an error
 LONGEST_RETRY_S = 60
 LONGEST_RETRY_AFTER_S = 3600  # whatever a webhook asks for
 SEND_WITHIN_S = 15
@@ -80,10 +82,10 @@ async def deliver(store: Store, delivery: Delivery, send: Send, failures: Counte
     while True:
         await asyncio.sleep(LOOK_EVERY_S)
         waiting = set()
-        for alert in store.undelivered(delivery):
+        for alert, parts in folded(store.undelivered(delivery)):
             episode = alert.content["episode"]
             pause_s, due = retries.get(episode, (LOOK_EVERY_S, 0))
-            if episode in waiting or time.monotonic() < max(due, all_due):
+            if episode in waiting or time.monotonic() < max(due, all_due) or 0 <= time.time() - alert.time < SETTLE_S:
                 waiting.add(episode)
                 continue
             try:
@@ -103,5 +105,7 @@ async def deliver(store: Store, delivery: Delivery, send: Send, failures: Counte
                 retries[episode] = (pause_s, time.monotonic() + pause_s)
                 waiting.add(episode)
                 continue
-            store.mark_delivered(alert, delivery)
+            with store.transaction():
+                for each in parts:
+                    store.mark_delivered(each, delivery)
             retries.pop(episode, None)

@@ -8,6 +8,7 @@ import pytest
 from scipy.special import expit, logit
 
 from calibrant import metrics
+from calibrant_models.drift.alerts import folded
 from calibrant_models.drift.detectors import CalibrationDetector, Forecasts
 from calibrant_models.drift.labels import Label
 from calibrant_models.drift.monitor import DAY_S, Monitor
@@ -181,9 +182,7 @@ def classed(stream, rows, rates):
 
 
 def calibration_alerts(stream):
-    return [
-        json.loads(content) for (content,) in stream.state.all("SELECT json FROM alerts WHERE signal = 'calibration'")
-    ]
+    return [alert.content for alert, _ in folded(stream.state.alerts()) if alert.signal == "calibration"]
 
 
 def test_a_class_below_the_top_is_watched_and_named(stream):

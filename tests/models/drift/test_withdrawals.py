@@ -7,6 +7,7 @@ import pytest
 from scipy.special import expit, logit
 
 from calibrant.demo.synthetic import SCHEMA
+from calibrant_models.drift.alerts import folded
 from calibrant_models.drift.labels import Label, LabelReader
 from calibrant_models.drift.overview import overview
 from calibrant_models.drift.recovery import recalibrate_from_state
@@ -138,15 +139,17 @@ def with_rate(stream, rows, forecast, rate):
     ids = [f"r{stream.clock + row}" for row in range(rows)]
     stream.score(ids, lambda p: np.column_stack([np.full(len(p), forecast), p[:, 1:]]))
     stream.label(Label(id_, "rollover", "yes" if stream.rng.random() < rate else "no") for id_ in ids)
-    return [severity for kind, severity in stream.alerts("kind", "severity") if kind == "calibration"]
+    return [alert.content["severity"] for alert in stream.state.alerts() if alert.signal == "calibration"]
 
 
 def test_severity_follows_the_size_of_the_error_and_rises_with_it(model):
     wobble, broken = Stream(model.bundle), Stream(model.bundle)
     assert with_rate(wobble, 1000, 0.002, 0.002) == with_rate(broken, 1000, 0.002, 0.002) == []
     assert with_rate(wobble, 3000, 0.002, 0.03) == ["warning"]
-    assert with_rate(broken, 1000, 0.002, 0.27) == ["error"]
-    assert with_rate(wobble, 1000, 0.002, 0.27) == ["warning", "error"]
+    assert with_rate(wobble, 40, 0.002, 0.27) == with_rate(wobble, 500, 0.002, 0.03) == ["warning"]  # a snowstorm
+    assert with_rate(broken, 300, 0.002, 0.27) == with_rate(wobble, 1000, 0.002, 0.27) == ["warning", "error"]
+    [(sent, parts)] = folded([alert for alert in broken.state.alerts() if alert.signal == "calibration"])
+    assert (sent.id, sent.content["severity"], len(parts)) == (parts[0].id, "error", 2)
     [episode] = [each for each in overview(wobble.state, SETTINGS).open if each.raised["kind"] == "calibration"]
     assert episode.severity == "error" and overview(wobble.state, SETTINGS).open[0] == episode
 
