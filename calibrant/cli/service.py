@@ -103,6 +103,8 @@ def compact(
     terminal.say(merged if done.days else "No finished day is left to merge. A day ends at midnight UTC.")
     if purge:
         terminal.say(f"Erased the rows of {done.erased_reports:,} deleted reports.")
+    if left := done.unerased_files:
+        terminal.show_notes([f"Deleted reports remain in {len(left):,} files that no sink wrote, such as {left[0]}."])
 
 
 def broker(

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from calibrant_models.errors import UserError
 from calibrant_models.reports.frames import BATCH_ROWS, ArrowRows, range_indexes, with_range_index
 from calibrant_models.reports.table import CHUNK_BYTES
+from calibrant_stream.sink.folder import is_parquet
 
 
 class Parquet(ArrowRows):
@@ -66,11 +67,7 @@ def parquet_schema(path: Path) -> pa.Schema:
 
 
 def parquet_files(folder: Path) -> list[Path]:
-    """Names that begin with . or _ are a writer's own, as for Spark and Arrow."""
-    found = (
-        file for file in folder.rglob("*") if file.suffix.lower() in (".parquet", ".parq", ".pq") and file.is_file()
-    )
-    return sorted(file for file in found if not any(part[0] in "._" for part in file.relative_to(folder).parts))
+    return sorted(file for file in folder.rglob("*") if is_parquet(file.relative_to(folder)) and file.is_file())
 
 
 def _open_folder(folder: Path) -> tuple[dict[Path, dict[str, str | None]], pa.Schema]:

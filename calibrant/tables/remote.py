@@ -38,6 +38,9 @@ class Copies:
             bucket.download("", local)
             if card := Bucket(_url(card_beside(path))).get("") if path.suffix.lower() != ".parquet" else None:
                 card_beside(local).write_bytes(card)
+        for sink in path.parents[: min(len(path.parts) - 2, 2)]:  # it may be a day or a file of a sink's folder
+            with suppress(UserError):  # which the user need not be allowed to list
+                mirror(Bucket(f"{_url(sink)}/{CARDS}"), local.parent / CARDS)
         return local
 
     def output(self, path: Path) -> Path:

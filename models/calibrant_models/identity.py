@@ -71,20 +71,12 @@ class Spellings:
         return closest or {each for number in whole_numbers(text) for each in self._whole.get(number, ())}
 
 
-def latest_in_sql(rows: str, fields: Iterable[str]) -> str:
-    """A query for each report of those scored rows as it now stands. `w` is the weight, which cannot be taken away.
-
-    Its scores are those of its latest version by `recency`, and its fields those of its latest row, even if that is a
-    placeholder. A deletion ranks as the highest version before it, so only a later version brings the report back.
-    """
-    highest = "max(version) OVER (PARTITION BY id ORDER BY scored_at)"
-    latest_first = "version DESC NULLS LAST, scored_at DESC"
-    taken = [f"first({name}) OVER latest AS {name}" for name in fields]
-    return f"""SELECT * REPLACE ({", ".join([*taken, "coalesce(first(w) OVER latest, w) AS w"])})
-        FROM (SELECT * REPLACE (if(status = 'deleted', {highest}, version) AS version) FROM {rows})
-        WINDOW latest AS (PARTITION BY id ORDER BY {latest_first})
-        QUALIFY first(status) OVER latest != 'deleted'
-            AND row_number() OVER (PARTITION BY id ORDER BY status = 'placeholder', {latest_first}) = 1"""
+# The same rules in SQL, over one report's scored rows. Its scores are those of the first row by LATEST_FIRST, which is
+# `recency`. Its fields are those of the first by NEWEST_FIRST, even if that is a placeholder. A deletion ranks as the
+# highest version before it, so only a later version brings the report back.
+NEWEST_FIRST = "version DESC NULLS LAST, scored_at DESC"
+LATEST_FIRST = f"status != 'placeholder' DESC, {NEWEST_FIRST}"
+RANKED_VERSION = "if(status = 'deleted', max(version) OVER (PARTITION BY id ORDER BY scored_at), version)"
 
 
 def recency(placeholders: Bools, versions: Floats, arrivals: Ints) -> tuple[Bools, Floats, Ints]:

@@ -12,6 +12,7 @@ from aiokafka import TopicPartition
 from calibrant_models.bundle import load_bundle
 from calibrant_models.errors import UserError
 from calibrant_models.reports.status import Status
+from calibrant_stream.codecs.deletions import Echoes
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.codecs.records import FIRST_OFFSET, Origin, Record, first_offset, origin_of
@@ -107,9 +108,9 @@ async def _what_followed(
     bundle, decoder = load_bundle(config.bundle), Decoder(config.kafka, "narratives")
     reader, is_placeholder = NarrativeReader(bundle.card(), config.scorer), bundle.reader().is_placeholder
 
-    async def events(records: list[Record]) -> list[tuple[str, _Event]]:
+    async def events(records: list[Record], follows: dict[int, bytes]) -> list[tuple[str, _Event]]:
         await asyncio.to_thread(decoder.prepare, values := [record.value for record in records])
-        reports, rows, _ = reader.read(values, decoder, [record.key for record in records])
+        reports, rows, _ = reader.read(values, decoder, [record.key for record in records], follows)
         statuses = [Status.PLACEHOLDER if is_placeholder(text) else Status.OK for text in reports.texts]
         return [
             (id_, _Event(records[row], Status.DELETED if at in reports.deleted else statuses[at]))
@@ -118,15 +119,17 @@ async def _what_followed(
 
     waiting: dict[str, list[tuple[Origin, Status]]] = defaultdict(list)
     async for _, letters in _read(config.kafka, starts, ends):
-        for id_, (letter, status) in await events(letters):
+        for id_, (letter, status) in await events(letters, {}):
             if origin := _whole(letter, narratives):
                 waiting[id_].append((origin, status))
     places = {_place(origin) for own in waiting.values() for origin, _ in own}
+    echoes = Echoes()
     sent_ms, later = dict.fromkeys(places, 0), defaultdict(list)  # 0 if Kafka no longer has the record
     async for at, records in _read(config.kafka, *await _stretch(cluster, narratives, places)):
         sent_ms |= {place: each.timestamp for each in records if (place := (at.partition, each.offset)) in places}
-        for id_, event in await events([each for each in records if (at.partition, first_offset(each)) not in places]):
-            if id_ in waiting:
+        for id_, event in await events(records, echoes.before_tombstones(records)):
+            is_letter = (at.partition, first_offset(event.record)) in places  # those go back in their order
+            if id_ in waiting and (not is_letter or event.status == Status.DELETED):
                 later[id_].append(event)
     found = {}
     for id_, own in waiting.items():

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import calibrant
+from calibrant.analysis.aggregation.sums import as_they_stand
 from calibrant.analysis.review.sheet import Request, review_sheet
 from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant.tables.source import FileSource
@@ -19,7 +20,7 @@ from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Store
 from calibrant_models.encoders.text.reader import TextReader
 from calibrant_models.errors import UserError
-from calibrant_models.identity import current_rows, latest_in_sql
+from calibrant_models.identity import current_rows
 from calibrant_models.reports.cells import BadCell, LabelParser
 from calibrant_models.reports.frames import FrameSource
 from calibrant_models.reports.labelled import read_labelled
@@ -198,7 +199,7 @@ def test_tables_aggregates_and_the_monitor_agree_on_the_latest_version(model, se
     scored = pa.table(
         {"id": ids, "status": statuses, "version": pa.array(versions, from_pandas=True), "scored_at": rows, "w": rows}
     )
-    query = f"SELECT id, (if(status = 'ok', scored_at, NULL), w) FROM ({latest_in_sql('scored', [])})"
+    query = f"SELECT id, (if(status = 'ok', scored_at, NULL), w) FROM ({as_they_stand('scored', [])})"
     assert dict(duckdb.from_arrow(scored).query("scored", query).fetchall()) == expected
     p = np.where(placeholders[:, None], np.nan, np.tile(rows[:, None] / 1024, SCHEMA.width))
     with closing(Store(None)) as store, store.transaction():

@@ -68,6 +68,11 @@ def alerts(cli, bundle, table):
     return list(map(json.loads, Path("alerts.jsonl").read_text().splitlines()))
 
 
+def test_a_years_seasons_raise_warnings_and_no_error(ciss, data, cli):
+    raised = [each for each in alerts(cli, ciss, data / "ciss" / "test.parquet") if each["state"] == "raised"]
+    assert {each["severity"] for each in raised if each["variable"] == "snow_or_ice"} == {"warning"}
+
+
 def test_the_frozen_bundle_reaches_its_bar(ciss, data, scored):
     table, test, schema, figures = pq.read_table(scored), *labelled_test(data), []
     for (name, variable), y in zip(schema.variables.items(), test.labels.T, strict=True):

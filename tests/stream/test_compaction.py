@@ -21,7 +21,7 @@ from calibrant_models.schema import Columns, Schema
 from calibrant_stream.sink import compaction
 from calibrant_stream.sink.folder import LEDGER, file_content, keep_card, whole_listing
 from calibrant_stream.sink.stores import DiskStore, S3Store, open_store
-from calibrant_stream.sink.upkeep import compact
+from calibrant_stream.sink.upkeep import Compacted, compact
 from tests.support import tiny
 
 DAYS, TODAY, REPORTS = ("2026-03-01", "2026-03-02", "2026-03-03"), date(2026, 3, 3), synthetic_reports(36, 4)
@@ -60,7 +60,7 @@ def ids(store):
 def test_finished_days_become_one_file_each_with_the_same_rows_and_other_files_stay(model, tmp_path):
     fill(tmp_path, model).put(f"{DAYS[0]}/_notes.txt", b"mine")
     before, rates = pq.read_table(tmp_path), aggregate(tmp_path)
-    assert vars(compact(tmp_path, today=TODAY)) == {"days": 2, "files_before": 6, "files_after": 2, "erased_reports": 0}
+    assert compact(tmp_path, today=TODAY) == Compacted(2, 6, 2, 0, [])
     assert [len(list((tmp_path / day).iterdir())) for day in DAYS] == [2, 1, 3]
     assert pq.read_table(tmp_path).equals(before) and compact(tmp_path, today=TODAY).days == 0
     assert aggregate(tmp_path).table.to_pylist() == list(map(pytest.approx, rates.table.to_pylist()))
@@ -145,6 +145,20 @@ def test_aggregate_is_right_if_a_purge_runs_while_it_downloads(model, s3, cli, m
     monkeypatch.setattr("calibrant.tables.remote.DOWNLOADS", 1)
     assert "assume" not in cli("aggregate", s3, "--out", "rates.parquet").err
     assert pq.read_table("rates.parquet")["reports"][0].as_py() == 32
+
+
+def test_a_deletion_stays_while_a_file_of_the_users_own_holds_its_report(model, tmp_path, cli):
+    store = fill(tmp_path / "sink", model)
+    store.move(min(store.list(DAYS[0])), "history/old.parquet")
+    assert "such as history/old.parquet" in cli("compact", "sink", "--purge").err
+    assert totals(tmp_path / "sink")[0][0] == 32
+
+
+def test_the_cards_are_found_from_above_the_sinks_folder_and_from_inside_it(model, tmp_path, cli, s3):
+    for root in (tmp_path / "all", s3):
+        name = min(fill(f"{root}/sink" if root == s3 else root / "sink", model).list(DAYS[0]))
+        for path in (root, f"{root}/sink/{DAYS[0]}", f"{root}/sink/{name}"):
+            assert "assume" not in cli("aggregate", path, "--out", "rates.csv").err
 
 
 def test_a_listing_that_a_merge_has_torn_is_not_trusted():

@@ -2,9 +2,11 @@
 
 import json
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
+from calibrant_stream.codecs.deletions import Echoes
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.narratives import NarrativeReader
 from calibrant_stream.config import Kafka, Scorer
@@ -20,8 +22,12 @@ def read(model, records, form="debezium", ids=("id",), **kafka):
     keys, values = (
         [json.dumps(x).encode() if isinstance(x, dict) else x for x in each] for each in zip(*records, strict=True)
     )
+    entries = [SimpleNamespace(partition=0, key=key, value=value) for key, value in zip(keys, values, strict=True)]
+    follows = Echoes().before_tombstones(entries)
     reader = NarrativeReader(model.card.model_copy(update={"spec": spec}), Scorer())
-    found, _, reasons = reader.read(values, Decoder(Kafka(formats={"narratives": form}, **kafka), "narratives"), keys)
+    found, _, reasons = reader.read(
+        values, Decoder(Kafka(formats={"narratives": form}, **kafka), "narratives"), keys, follows
+    )
     return [found.ids[row] for row in sorted(found.deleted)], found, list(reasons.values())
 
 
@@ -29,14 +35,17 @@ def read(model, records, form="debezium", ids=("id",), **kafka):
 def test_a_tombstone_withdraws_the_report_that_its_key_names_and_no_other(model, form):
     named = [b"7", b"7.0", b'"7"', {"id": 7}, {"schema": KEY_SCHEMA, "payload": {"id": 7}}, b"Struct{id=7}"]
     named.append({"schema": {"type": "string"}, "payload": "7"})
-    others = [None, b"", b"\xff", (7).to_bytes(8), {"row": 7}, b"{", b"x" * 2000]
+    others = [None, b"", b"\xff", (7).to_bytes(8), {"row": 7}, b"x" * 2000]
     withdrawn, found, reasons = read(model, [(key, None) for key in named + others], form)
     assert (withdrawn, len(found.ids), reasons) == (["7"] * len(named), len(named), [])
+    odd = ["{3F2504E0-4F89}", "a\u00a0b"]
+    assert read(model, [(key.encode(), None) for key in odd], form)[0] == odd
 
 
 def test_an_id_of_several_columns_is_found_in_a_joined_key_and_in_a_keys_fields(model):
     keys = [rb"3|a\|b", {"site": 3, "case": "a|b"}, b"Struct{site=3,case=a|b}", b"3"]
     assert read(model, [(key, None) for key in keys], ids=("site", "case"))[0] == [r"3|a\|b"] * 3
+    assert read(model, [(b"7|0", {"op": "d", "before": {"site": 7, "case": 0}})], ids=("site", "case"))[0] == ["7|0"]
 
 
 def test_a_row_number_in_the_key_is_never_taken_for_the_reports_id(model):
@@ -60,6 +69,21 @@ def test_a_truncation_is_a_dead_letter_unless_deletes_are_ignored(model):
     records = [(None, {"op": op, "source": {}}) for op in "tm"]
     assert ["truncated" in each for each in read(model, records)[2]] == [True]
     assert read(model, [*records, (b"a", None)], deletes={"narratives": "ignore"})[::2] == ([], [])
+
+
+def test_a_null_in_an_avro_label_is_a_field_left_out_unless_a_database_sent_it():
+    optional = [{"name": name, "type": ["null", "boolean"]} for name in ("rollover", "speeding")]
+    row = {"type": "record", "name": "Row", "fields": optional}
+    event = {
+        "type": "record",
+        "name": "E",
+        "fields": [{"name": "op", "type": "string"}, {"name": "after", "type": row}],
+    }
+    with StandIn(lambda request: {"schema": json.dumps((row, event)[int(request.path[-1])])}) as registry:
+        decoder = Decoder(Kafka(formats={"labels": "registry"}, schema_registry=registry.url), "labels")
+        decoder.prepare(values := [b"\0\0\0\0\0" + b"\0\2\1", b"\0\0\0\0\1" + b"\2u\0\2\1"])
+        assert list(map(decoder.decode, values)) == [{"speeding": True}, {"rollover": None, "speeding": True}]
+    assert len(registry.requests) == 2
 
 
 def test_a_key_in_avro_is_read_by_its_schema(model):

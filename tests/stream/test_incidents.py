@@ -64,4 +64,4 @@ def test_an_alert_that_ended_while_the_file_was_lost_is_resolved(rig, pager):
 
     restart_monitor(rig, meanwhile)
     rig.wait(lambda: not pager.open, 30)
-    assert len(pager.opened) == 1
+    assert [request.body["event_action"] for request in pager.requests] == ["trigger", "resolve"]

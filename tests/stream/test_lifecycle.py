@@ -24,13 +24,16 @@ ACTS = ("write", "write", "write", "move", "delete", "rekey", "stale", "label", 
 
 
 def change(rig, op, id_, row=None, kind="narratives"):
-    """As Debezium sends it from PostgreSQL, whose deletes have only the key, and are followed by a tombstone."""
+    """As Debezium sends it from PostgreSQL, whose deletes have only the key, and are followed by a tombstone.
+
+    Gives the number of calibrated records that it makes.
+    """
     key, before = json.dumps({"id": id_}), {"id": id_, "text": "", "site": 0} if op == "d" else None
     for value in [json.dumps({"op": op, "before": before, "after": row and row | {"id": id_}}), None][
         : 1 + (op == "d")
     ]:
         rig.producer.produce(rig.config.kafka.topic(kind), value, key)
-    return 1 + (op == "d")
+    return 1
 
 
 def settle(rig, records, label_records=0):
@@ -69,6 +72,29 @@ def test_debezium_deletes_key_changes_and_updates_without_their_text(rig, cli):
         [],
         [],
     )
+
+
+def test_the_tombstone_after_a_delete_withdraws_nothing_more_even_after_a_restart(rig):
+    """Both topics are keyed by something that could pass for the id of a report, or for all of its labels."""
+
+    def send(kind, key, op, row):
+        value = json.dumps({"op": op, "before" if op == "d" else "after": row})
+        rig.producer.produce(rig.config.kafka.topic(kind), value, key)
+
+    rig.configure(kafka={"formats": {"narratives": "debezium", "labels": "debezium"}})
+    rig.start_all()
+    for key, id_ in (("1", "7"), ("7", "99")):
+        send("narratives", key, "c", narrative(reports(1)[0]) | {"id": id_})
+    send("narratives", "7", "d", {"id": "99"})
+    send("labels", "7", "c", {"id": "7", "rollover": True, "speeding": True})
+    send("labels", "7", "d", {"id": "7", "variable": "rollover"})
+    settle(rig, 3, 2)
+    rig.stop_all()
+    for kind in ("narratives", "labels"):
+        rig.tombstones(kind, ["7"])
+    rig.start_all()
+    rig.wait(lambda: rig.committed("scorer", "narratives") == 4 and rig.count("label_records") == 3)
+    assert (len(rig.read("calibrated")), rig.count("reports"), rig.count("labels_withdrawn")) == (3, 1, 1)
 
 
 def test_a_source_that_only_archives_can_have_its_deletes_ignored(rig):

@@ -138,7 +138,7 @@ def test_the_documented_acls_are_enough(rig, monkeypatch):
 
 
 def test_the_service_runs_without_the_further_acls_and_says_what_it_lacks(rig, monkeypatch):
-    grant(rig, acls=ACLS[:-3])
+    grant(rig, acls=ACLS[:-4])
     for role in ROLES:
         start_as(rig, role, monkeypatch)
     rig.play(sent := reports(100))

@@ -98,11 +98,9 @@ def test_after_a_swap_that_adds_columns_every_reader_gets_every_row_or_an_error(
         with pytest.raises(duckdb.IOException):
             duckdb.read_parquet(f"{folder}/v2/*/*.parquet")
         whole = duckdb.read_parquet(pattern, union_by_name=True)
-        assert whole.aggregate("count(*), count(collision_action), count(fast_calibrated_prob)").fetchone() == (
-            80,
-            30,
-            30,
-        )
+        assert whole.aggregate("count(*), count(collision_action), count(fast_calibrated_prob)").fetchall() == [
+            (80, 30, 30)
+        ]
     labelled = FileSource(tiny.save(pa.Table.from_pylist(first + second), rig.folder / "labels.csv"))
     for labels in (None, labelled):
         rows = {row["variable"]: row for row in aggregate(FileSource(folder), [], labels).table.to_pylist()}

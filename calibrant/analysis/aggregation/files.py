@@ -39,8 +39,8 @@ def read_steadily(source: TableSource, read: Callable[[TableSource, list[Path]],
 
 
 def sink_above(path: Path) -> Path | None:
-    """The sink's folder, if the path is that, or one of its days or files."""
-    return next((each for each in [path.resolve(), *path.resolve().parents[:3]] if (each / LEDGER).is_dir()), None)
+    """The sink's folder, if the path is that or one of its days."""
+    return next((each for each in [path.resolve(), *path.resolve().parents[:2]] if (each / LEDGER).is_dir()), None)
 
 
 def cards_in(sink: Path, bundles: Iterable[str]) -> list[Path]:

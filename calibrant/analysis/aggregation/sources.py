@@ -69,8 +69,9 @@ def open_scored(
     scratch: Path,
 ) -> Scored:
     embedded, weights, origins = _read_footers(files)
-    sink, backfills = sink_above(source.path), backfill_cards(source.path)
-    beside = [*backfills, *(cards_in(sink, weights) if sink else ())]
+    sinks = set(filter(None, map(sink_above, {file.parent for file in files})))
+    backfills = backfill_cards(source.path)
+    beside = [*backfills, *(path for sink in sinks for path in cards_in(sink, weights))]
     known = {card.bundle: card for card in (*embedded, *(read_card(p.read_bytes(), p) for p in beside), *cards)}
     table = Table(FileSource(files[0]) if files else replace(source, time_format=None), ["id", "status"])
     if len({frozenset(origin.columns) for origin in origins}) > 1:
@@ -120,7 +121,7 @@ def open_scored(
             "Name its column as `time` in the schema."
         )
     tables = len({origin.rows_of for origin in origins})
-    return Scored(quantities, known, every, weight, tables, bool(backfills), sink is not None)
+    return Scored(quantities, known, every, weight, tables, bool(backfills), bool(sinks))
 
 
 def _weight_column(table: Table, weights: dict[str, str | None], amount: str | None) -> str | None:

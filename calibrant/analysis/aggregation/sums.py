@@ -8,7 +8,7 @@ import duckdb
 from calibrant.analysis.aggregation.estimates import Sums
 from calibrant.analysis.aggregation.sources import Scored
 from calibrant_models.errors import UserError
-from calibrant_models.identity import latest_in_sql
+from calibrant_models.identity import LATEST_FIRST, NEWEST_FIRST, RANKED_VERSION
 from calibrant_models.reports.source import TableSource
 from calibrant_models.reports.status import STATUS_NAMES
 
@@ -78,7 +78,7 @@ def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scor
     """Define `latest`: each report as it now stands. Only repeated ids are sorted."""
     _check(db, source, scored)
     db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
-    amended = latest_in_sql("scored SEMI JOIN repeated USING (id)", [*keys, "a"])
+    amended = as_they_stand("scored SEMI JOIN repeated USING (id)", [*keys, "a"])
     single = "SELECT * FROM scored ANTI JOIN repeated USING (id) WHERE status != 'deleted'"
     [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
     db.execute(f"CREATE VIEW latest AS {single}" + (f" UNION ALL ({amended})" if extra else ""))
@@ -91,6 +91,15 @@ def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scor
     [(deleted,)] = db.sql("SELECT count(*) FROM repeated ANTI JOIN latest USING (id)").fetchall()
     note = f"Only the latest scoring of each id counts, which leaves out {extra:,} of the rows."
     return [note, *([f"Reports that were deleted count nowhere: {deleted:,}."] if deleted else [])]
+
+
+def as_they_stand(rows: str, fields: list[str]) -> str:
+    """A query for each report of those rows, once. A later row that lacks the weight `w` does not take it away."""
+    taken = [*(f"first({name}) OVER newest AS {name}" for name in fields), "coalesce(first(w) OVER newest, w) AS w"]
+    return f"""SELECT * REPLACE ({", ".join(taken)}) FROM (SELECT * REPLACE ({RANKED_VERSION} AS version) FROM {rows})
+        WINDOW newest AS (PARTITION BY id ORDER BY {NEWEST_FIRST})
+        QUALIFY first(status) OVER newest != 'deleted'
+            AND row_number() OVER (PARTITION BY id ORDER BY {LATEST_FIRST}) = 1"""
 
 
 def _check_ties(db: duckdb.DuckDBPyConnection, source: TableSource) -> None:

@@ -36,6 +36,7 @@ class Finding:
     labels: int
     seq: int
     size: float = 0
+    first_seq: int = 0  # of the labels that show it
 
     @property
     def severity(self) -> Severity:
@@ -49,6 +50,8 @@ def kind_of(signal: str) -> str:
 def raise_alert(store: Store, finding: Finding, id_: str | None = None) -> None:
     id_ = id_ or alert_id(finding.signal, finding.bundle, finding.variable, finding.trigger, store.count("alerts"))
     store.add("alerts", 1)
+    if finding.first_seq:
+        store.note(f"first seq of {id_}", finding.first_seq)
     _record(store, finding, id_, id_)
 
 

@@ -194,7 +194,7 @@ class Monitor:
 def _amend(old: Report, new: Report) -> tuple[Report, bool]:
     """The report once another of its records has come, and whether that record gave it its scores.
 
-    The rules are those of `identity.latest_in_sql`.
+    The rules are those of `identity.py`.
     """
     if new.bundle is None and new.latest_at_us >= old.latest_at_us:
         new = new._replace(version=old.latest_version, latest_version=old.latest_version)

@@ -407,6 +407,8 @@ class Store:
             oldest = self.one("SELECT rowid FROM reports ORDER BY rowid DESC LIMIT 1 OFFSET ?", most_reports - 1)
             first_kept = max(first_kept, oldest or 0)
         old = "id IN (SELECT id FROM reports WHERE rowid < ?)"
+        if seq := self.one(f"SELECT max(seq) FROM labels WHERE {old}", first_kept):
+            self.note("forgotten seq", max(seq, self.recall("forgotten seq") or 0))
         self.db.execute(f"DELETE FROM labels WHERE {old} AND NOT (seq IS NULL AND {AWAITING})", (first_kept,))
         self.db.execute("DELETE FROM reports WHERE rowid < ?", (first_kept,))
         unmatched, waiting_since = f"FROM labels WHERE seq IS NULL AND {AWAITING}", before

@@ -69,6 +69,9 @@ class CalibrationWatch:
         store, name, weak = self._store, self._variable, self._threshold * WEAK_EVIDENCE
         track = store.track(self._bundle, name)
         alerts = [alert for alert in store.open_alerts("calibration", name) if alert.bundle == self._bundle]
+        # Labels that have only been forgotten were never taken back.
+        forgotten = store.recall("forgotten seq") or 0
+        alerts = [alert for alert in alerts if (store.recall(f"first seq of {alert.id}") or alert.seq) > forgotten]
         if not alerts and np.frombuffer(track.log_r).max(initial=-np.inf) < np.log(weak):
             return
         since = store.seq_of_last_closing("calibration", name)
@@ -96,7 +99,8 @@ class CalibrationWatch:
         excess = found.figures.get("ece", 0) - 2 * found.figures.get("ece_noise_floor", 0)
         lasting = min(LASTING_LABELS, self._settings.window)
         sizes = (change.least_error, change.labels), (excess, len(recent.pairs))
-        return replace(found, size=max(size * min(over / lasting, 1) for size, over in sizes))
+        size = max(gap * min(over / lasting, 1) for gap, over in sizes)
+        return replace(found, size=size, first_seq=recent.pairs[-change.labels].seq or 0)
 
     def _check(self, last: Pair, labels: int) -> None:
         """A retired bundle gets no more labels, so its alert is cleared by the bundle that took its place."""

@@ -10,12 +10,13 @@ import orjson
 from calibrant_models.reports.cells import BadCell, parse_id
 from calibrant_models.reports.parser import split_id
 from calibrant_stream.codecs import connect
-from calibrant_stream.codecs.records import FRAME_BYTES, Fields, is_framed
+from calibrant_stream.codecs.records import FRAME_BYTES, Fields, Record, is_framed
 
 if TYPE_CHECKING:
     from calibrant_stream.codecs.registry import Registry
 
 STRUCT = re.compile(r"Struct\{(.*)\}")  # a key of several fields, as Connect's StringConverter writes it
+CONTROL = re.compile(r"[\x00-\x1f]")  # as in a number's bytes
 NO_ID = (
     "the record is a delete that does not give the report's {}. Key the topic by it, or have the database send the "
     "whole row, as PostgreSQL does with REPLICA IDENTITY FULL"
@@ -38,13 +39,10 @@ class Deletion(NamedTuple):
             raise BadCell(NO_ID.format(" and ".join(map(repr, columns))))
         return parts
 
-    def has_other_key(self, columns: Sequence[str]) -> bool:
-        """Whether its row shows that its key, which could pass for an id, is that of some other column."""
-        return bool(self.before) and self._in_plain_key(columns) not in (None, self._in_fields(columns))
-
     def _in_fields(self, columns: Sequence[str]) -> list[str] | None:
         # For a column that the database did not send, and that cannot be null, Debezium gives 0.
-        sent = {name: cell for name, cell in (self.before or {}).items() if cell != 0 or self.plain_key == "0"}
+        zero_in_key = "0" in (self._in_plain_key(columns) or ())
+        sent = {name: cell for name, cell in (self.before or {}).items() if cell != 0 or zero_in_key}
         with suppress(BadCell):
             return [parse_id((sent | self.key_fields).get(name)) for name in columns]
         return None
@@ -57,6 +55,25 @@ class Deletion(NamedTuple):
         return None
 
 
+class Echoes:
+    """Debezium follows each delete with a tombstone, which says less of what went, and must not act a second time.
+
+    To tell those from other tombstones, this keeps the record before, even from one batch to the next.
+    """
+
+    def __init__(self) -> None:
+        self.last: dict[int, tuple[bytes | None, bytes | None]] = {}  # each partition's key and value
+
+    def before_tombstones(self, records: Sequence[Record]) -> dict[int, bytes]:
+        """For each tombstone that directly follows a record with its key: its place, and that record's value."""
+        found = {}
+        for at, record in enumerate(records):
+            if record.value is None and (last := self.last.get(record.partition)) and last[0] == record.key and last[1]:
+                found[at] = last[1]
+            self.last[record.partition] = record.key, record.value
+        return found
+
+
 def read_key(key: bytes | None, registry: "Registry | None") -> Any:
     """As fields or as one value, whichever converter wrote it. None if it is neither."""
     with suppress(BadCell, RecursionError, ValueError):
@@ -64,10 +81,11 @@ def read_key(key: bytes | None, registry: "Registry | None") -> Any:
             registry.fetch(registry.unknown([key[:FRAME_BYTES]]))
             return registry.read_value(key)
         text = (key or b"").decode()
-        if text.startswith(("{", '"')):
-            found = orjson.loads(text)
-            return connect.self_described(connect.payload_of(found)) if isinstance(found, dict) else found
+        with suppress(orjson.JSONDecodeError):
+            if text.startswith(("{", '"')):
+                found = orjson.loads(text)
+                return connect.self_described(connect.payload_of(found)) if isinstance(found, dict) else found
         if struct := STRUCT.fullmatch(text):
             return dict(field.split("=", 1) for field in re.split(r",(?=\w+=)", struct[1]))
-        return text if text.isprintable() else None
+        return None if CONTROL.search(text) else text
     return None

@@ -1,6 +1,7 @@
 """The formats that `[kafka.formats]` names: from an input's bytes to its fields, and from scores to bytes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import orjson
@@ -44,8 +45,15 @@ class Decoder:
         if self._registry:
             self._registry.fetch(self._unknown(values))
 
-    def decode(self, value: bytes | None, key: bytes | None = None) -> Fields | Deletion | None:
-        """None for a record that changes nothing, such as a delete that the config says to ignore."""
+    def decode(
+        self, value: bytes | None, key: bytes | None = None, follows: bytes | None = None
+    ) -> Fields | Deletion | None:
+        """None for a record that changes nothing. `follows` is what `Echoes` gives for a tombstone."""
+        if follows:
+            self.prepare([follows])
+            with suppress(BadCell):
+                if isinstance(self.decode(follows, key), Deletion):
+                    return None
         try:
             row = None if value is None else self._row(value)
         except RecursionError:
@@ -55,6 +63,8 @@ class Decoder:
         if connect.is_marked_deleted(row):
             return self._deletion(row, key)
         if self.format in ("json", "connect") or not connect.is_change_event(row):
+            if self._topic == "labels" and self._registry and self._registry.is_avro(value or b""):
+                row = {name: cell for name, cell in row.items() if cell is not None}  # Avro cannot leave a field out
             return row if self.format == "json" and not self._paths else self._placed(row)
         if row["op"] == "t" and self._withdraws:
             raise BadCell("the record says that the table was truncated, which withdraws nothing. Delete its rows")

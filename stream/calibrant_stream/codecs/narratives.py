@@ -1,7 +1,9 @@
 """From the fields of records, or of requests, to reports."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import zip_longest
 from typing import Any
 
@@ -10,10 +12,11 @@ from calibrant_models.reports.cells import BadCell, BadField, parse_field
 from calibrant_models.reports.parser import Notation, ReportParser, Reports, input_names, reads_times
 from calibrant_models.reports.times import parse_time
 from calibrant_stream.codecs.connect import counted_time
-from calibrant_stream.codecs.deletions import Deletion
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.records import Fields
 from calibrant_stream.config import InputFormat, Scorer
+
+log = logging.getLogger(__name__)
 
 
 class NarrativeReader:
@@ -29,25 +32,27 @@ class NarrativeReader:
         )
 
     def read(
-        self, values: Sequence[bytes | None], decoder: Decoder, keys: Sequence[bytes | None] = ()
+        self,
+        values: Sequence[bytes | None],
+        decoder: Decoder,
+        keys: Sequence[bytes | None] = (),
+        follows: Mapping[int, bytes] = {},
     ) -> tuple[Reports, list[int], dict[int, str]]:
         """The reports and deletions; their places among the values; and the reason for each dead letter.
 
         The rest change nothing.
         """
-        decoded, reasons, deleted, other_keys = {}, {}, set(), set()
+        decoded, reasons, deleted = {}, {}, set()
         ids, texts = self._parser.id_columns, dict.fromkeys(self._parser.text_columns)
         for row, (value, key) in enumerate(zip_longest(values, keys)):
             try:
-                if not isinstance(found := decoder.decode(value, key), Deletion):
-                    if found is not None:
-                        decoded[row] = found
-                    continue
-                if found.has_other_key(ids):  # so the tombstone after it must not be taken for another report's
-                    other_keys.add(key)
-                if (found.before or key not in other_keys) and (parts := found.id_parts(ids)):
+                if isinstance(found := decoder.decode(value, key, follows.get(row)), dict):
+                    decoded[row] = found
+                elif found and (parts := found.id_parts(ids)):
                     decoded[row] = texts | dict(zip(ids, parts, strict=True))
                     deleted.add(row)
+                elif found and key:
+                    _warn_of_keys(tuple(ids))
             except BadCell as problem:
                 reasons[row] = str(problem)
         rows = list(decoded)
@@ -66,6 +71,11 @@ class NarrativeReader:
         if records.problems:
             reports = reports.take([row for row in range(len(fields)) if row not in records.problems])
         return reports, records.problems
+
+
+@cache
+def _warn_of_keys(ids: tuple[str, ...]) -> None:
+    log.warning("A tombstone's key does not give %s, so it withdraws nothing. This is said once", " and ".join(ids))
 
 
 class _Records:

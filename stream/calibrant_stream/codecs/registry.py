@@ -84,6 +84,10 @@ class Registry:
         except Exception as error:  # decoders raise all kinds on damaged bytes, and may quote them
             raise BadCell(f"the record does not fit its schema, {id_} ({type(error).__name__})") from None
 
+    def is_avro(self, value: bytes) -> bool:
+        """Of one that has been read. The client remembers its schema."""
+        return self._client.get_schema(int.from_bytes(value[:FRAME_BYTES])).schema_type not in ("JSON", "PROTOBUF")
+
     def frame(self, columns: pa.Schema) -> bytes:
         """For calibrated records with these columns. Their schema is registered on first use."""
         if columns not in self._frames:

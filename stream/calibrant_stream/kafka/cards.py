@@ -10,6 +10,8 @@ from calibrant_stream.config import Kafka
 from calibrant_stream.kafka.clients import REFUSALS, StartOver, new_producer, read_to_end, refusal_error, running
 from calibrant_stream.kafka.cluster import Cluster
 
+HEADERS = ("refused", "serving")
+
 
 class Refused(NamedTuple):
     """A change of bundle or policy that a scorer would not take. It goes in the serving card's headers."""
@@ -19,9 +21,7 @@ class Refused(NamedTuple):
 
 
 async def announce(kafka: Kafka, card: Card, refused: Refused | None = None) -> None:
-    headers = (
-        [(name, text[:1000].encode(errors="replace")) for name, text in refused._asdict().items()] if refused else []
-    )
+    headers = [(name, text[:1000].encode(errors="replace")) for name, text in zip(HEADERS, refused or (), strict=False)]
     topic, content = kafka.topic("bundles"), card.model_dump_json().encode()
     try:
         async with running(new_producer(kafka)) as producer:
@@ -65,5 +65,5 @@ class Cards:
                 self.known.pop(card.key, None)
                 self.known[card.key], self.announced_at = card, record.timestamp / 1000
                 told = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
-                self.refused = Refused(**told) if told.keys() == set(Refused._fields) else None
+                self.refused = Refused(*told.values()) if tuple(told) == HEADERS else None
         self.next_offset = end

@@ -142,6 +142,12 @@ async def locate(cluster: Cluster, topic: Topic, partition: int, position: P) ->
     return position.model_copy(update=found).noting(gaps), gaps
 
 
+async def record_before(cluster: Cluster, at: TopicPartition, position: Position) -> tuple[bytes | None, bytes | None]:
+    """The key and value of the last one that was read, if Kafka still has it."""
+    entry = await cluster.stored_at(at, position.anchors[-1].offset) if position.anchors else None
+    return (entry.key, entry.value) if entry else (None, None)
+
+
 async def _check_anchors(
     cluster: Cluster, at: TopicPartition, anchors: tuple[Anchor, ...], end: int
 ) -> tuple[tuple[Anchor, ...], int | None]:

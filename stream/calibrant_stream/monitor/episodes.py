@@ -67,6 +67,7 @@ def agree(store: Store, told: list[Told]) -> None:
     for each in strays:
         alert = _take_over(store, each, 0)
         if _subject(each) in ended or (saw_all and each["signal"] != "gap"):
+            store.mark_delivered(alert, "posted")
             message = "This had passed by the time that the monitor's file was built again."
             seen = store.count("records"), each.get("labels", 0), store.count("matched")
             clear_alert(store, alert, Finding(each["signal"], None, each["variable"], message, {}, "", *seen))
@@ -81,8 +82,8 @@ def meet_webhook(store: Store, url: str | None) -> None:
     known, digest = store.recall("webhook"), hashlib.sha256((url or "").encode()).hexdigest()
     unposted = {alert.id for alert in store.undelivered("posted")}
     for first, *later in _episodes(store.alerts()).values() if url and known != digest else ():
-        # Release 0.2.0 did not note its webhook, which may be this one.
-        if known or first.id in unposted:
+        # One that was posted still gets its clearing. Release 0.2.0 did not note its webhook, which may be this one.
+        if first.id in unposted or (known and first.open):
             for alert in (first, *later):
                 store.mark_delivered(alert, "posted", not first.open)
     store.note("webhook", digest)

@@ -18,13 +18,13 @@ from calibrant_models.drift.store import Store
 from calibrant_models.reports.cells import BadCell
 from calibrant_models.reports.parser import VERSION, weight_and_version
 from calibrant_stream.codecs.calibrated import Run, runs
-from calibrant_stream.codecs.deletions import Deletion
+from calibrant_stream.codecs.deletions import Deletion, Echoes
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.records import Record, place
 from calibrant_stream.config import Role, TopicKind
 from calibrant_stream.kafka.cards import Cards
 from calibrant_stream.kafka.cluster import Cluster, Offsets
-from calibrant_stream.kafka.positions import Fetched, Gap, Position, locate
+from calibrant_stream.kafka.positions import Fetched, Gap, Position, locate, record_before
 from calibrant_stream.kafka.topics import INPUTS, Topics, partitions_of
 from calibrant_stream.runtime.lifecycle import Context
 
@@ -56,7 +56,7 @@ class Intake:
         self.partitions = {at: topics[kind] for kind in INPUTS["monitor"] for at in partitions_of(topics[kind])}
         self._positions = stored_positions(self._store, topics)
         self._reader, self._reader_of = LabelReader(), list[str]()
-        self._decoder = Decoder(cluster.kafka, "labels")
+        self._decoder, self._echoes = Decoder(cluster.kafka, "labels"), Echoes()
 
     def positions(self) -> dict[TopicPartition, Position]:
         return dict(self._positions)
@@ -66,6 +66,8 @@ class Intake:
             for at, topic in self.partitions.items():
                 position, gaps = await locate(self._cluster, topic, at.partition, self._positions.get(at, Position()))
                 self._context.report(gaps)
+                if topic.kind == "labels":
+                    self._echoes.last[at.partition] = await record_before(self._cluster, at, position)
                 with self._advancing(at, position):
                     alert_on_gaps(self._monitor, "monitor", gaps)
             return {at: position.offset for at, position in self._positions.items()}
@@ -110,25 +112,25 @@ class Intake:
     async def _labels(self, records: list[Record]) -> list[Reading]:
         if not self._decoder.is_prepared(values := [record.value for record in records]):
             await self._context.ask_registry(self._decoder.prepare, values)
-        readings = self._read_labels(records)
+        readings = self._read_labels(records, follows := self._echoes.before_tombstones(records))
         # They may be for a bundle that was announced a moment ago.
         if any(each.problems or each.strays for each in readings) and await self._cards.refresh_if_behind(
             self._cluster
         ):
-            readings = self._read_labels(records)
+            readings = self._read_labels(records, follows)
         if bad := [(record, each.problems[0]) for record, each in zip(records, readings, strict=True) if each.problems]:
             log.warning("%d label records have something unusable. At %s: %s", len(bad), place(bad[0][0]), bad[0][1])
         return readings
 
-    def _read_labels(self, records: list[Record]) -> list[Reading]:
+    def _read_labels(self, records: list[Record], follows: dict[int, bytes]) -> list[Reading]:
         if self._reader_of != (keys := list(self._cards.known)):
             self._reader, self._reader_of = LabelReader(*(self._cards.known[key].spec for key in reversed(keys))), keys
-        return list(map(self._read_record, records))
+        return [self._read_record(record, follows.get(at)) for at, record in enumerate(records)]
 
-    def _read_record(self, record: Record) -> Reading:
+    def _read_record(self, record: Record, follows: bytes | None) -> Reading:
         found = None
         try:
-            if isinstance(found := self._decoder.decode(record.value, record.key), Deletion):
+            if isinstance(found := self._decoder.decode(record.value, record.key, follows), Deletion):
                 parts = found.id_parts(["id"])
                 return Reading(self._reader.withdrawals(parts[0], found.fields) if parts else [])
             return Reading() if found is None else self._reader.read(found, record.timestamp / 1000)

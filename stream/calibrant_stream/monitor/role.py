@@ -90,9 +90,9 @@ class MonitorRole:
         await until_first(*jobs, self._deliver(store))
 
     async def _deliver(self, store: Store) -> None:
-        await self._agreed.wait()
         with store.transaction():
             meet_webhook(store, self._settings.webhook.get_secret_value() if self._settings.webhook else None)
+        await self._agreed.wait()
         jobs = [deliver(store, "published", to_topic(self.context.config.kafka), self._failures.labels("topic"))]
         if self._post:
             jobs.append(deliver(store, "posted", self._post, self._failures.labels("webhook")))

@@ -69,10 +69,12 @@ class Codecs:
     encoder: Encoder
 
 
-def score_batch(model: Model, settings: Scorer, codecs: Codecs, records: list[Record], scored_at_us: int) -> Result:
+def score_batch(
+    model: Model, settings: Scorer, codecs: Codecs, records: list[Record], follows: dict[int, bytes], scored_at_us: int
+) -> Result:
     """It runs off the event loop."""
     values, keys = [record.value for record in records], [record.key for record in records]
-    reports, rows, reasons = NarrativeReader(model.card, settings).read(values, codecs.decoder, keys)
+    reports, rows, reasons = NarrativeReader(model.card, settings).read(values, codecs.decoder, keys, follows)
     result = Result(outcomes=Counter(tombstone=len(records) - len(rows) - len(reasons)))
     for row in sorted(reasons):
         result.reject(records[row], reasons[row])

@@ -22,6 +22,7 @@ from calibrant_models.reports.feedback import COLUMNS, OPTIONAL_COLUMNS
 from calibrant_models.reports.parser import input_names
 from calibrant_models.reports.status import STATUS_NAMES
 from calibrant_models.scoring.model import CLOCK
+from calibrant_stream.codecs.deletions import Echoes
 from calibrant_stream.codecs.formats import Decoder, Encoder
 from calibrant_stream.config import TopicKind, read_config
 from calibrant_stream.kafka.cards import Refused, announce
@@ -29,7 +30,7 @@ from calibrant_stream.kafka.clients import fence, new_consumer, new_producer, ru
 from calibrant_stream.kafka.cluster import Cluster, Offsets
 from calibrant_stream.kafka.membership import Membership
 from calibrant_stream.kafka.patches import commit_as_member
-from calibrant_stream.kafka.positions import Fetched, locate
+from calibrant_stream.kafka.positions import Fetched, locate, record_before
 from calibrant_stream.kafka.topics import Topics, partitions_of, progress_topic
 from calibrant_stream.runtime.lifecycle import Context, Lifecycle, until_all, until_first
 from calibrant_stream.runtime.serving import Served, Serving
@@ -121,6 +122,7 @@ class _Session:
         self._cluster, self._topics, self._consumer, self._producing = cluster, topics, consumer, producing
         self._member = Membership(consumer, topics["narratives"].name, self._take_over, producing.aclose)
         self._checkpoints: Checkpoints = {}
+        self._echoes = Echoes()
         self._jobs: asyncio.Queue[_Job] = asyncio.Queue()
         self._slots = asyncio.Semaphore(IN_FLIGHT)
 
@@ -132,12 +134,12 @@ class _Session:
                 continue
             records = [record for fetched in batch for record in fetched.records]
             epoch, codecs, values = self._member.epoch, self._scorer.codecs, [record.value for record in records]
+            follows = self._echoes.before_tombstones(records)
             if not codecs.decoder.is_prepared(values):
                 await self._context.ask_registry(codecs.decoder.prepare, values)
-            began_us = CLOCK.reserve(len(records))
-            result = asyncio.wrap_future(
-                self._scorer.pool.submit(score_batch, self._scorer.source.model, settings, codecs, records, began_us)
-            )
+            model, began_us = self._scorer.source.model, CLOCK.reserve(len(records))
+            work = self._scorer.pool.submit(score_batch, model, settings, codecs, records, follows, began_us)
+            result = asyncio.wrap_future(work)
             self._jobs.put_nowait(_Job(epoch, time.monotonic(), batch, began_us + len(records), result))
         await self._jobs.join()
 
@@ -208,4 +210,5 @@ class _Session:
             checkpoint = found.get(at, Checkpoint()).noting(lost_outputs[number :: len(partitions)])
             located[at], gaps = await locate(self._cluster, self._topics["narratives"], at.partition, checkpoint)
             self._context.report(gaps)
+            self._echoes.last[at.partition] = await record_before(self._cluster, at, located[at])
         return located

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import count
+from pathlib import PurePath
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,6 +27,11 @@ def file_content(table: pa.Table, weights: Mapping[str, str | None]) -> bytes:
         writer.write_table(table, ROW_GROUP_ROWS)
         writer.add_key_value_metadata(weights_metadata(weights))
     return bytes(content.getvalue())
+
+
+def is_parquet(name: PurePath) -> bool:
+    """Of a name within a folder. Those that begin with . or _ are a writer's own, as for Spark and Arrow."""
+    return name.suffix.lower() in (".parquet", ".parq", ".pq") and not any(part[0] in "._" for part in name.parts)
 
 
 def keep_card(store: Store, card: Card) -> None:

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ import pyarrow.compute as pc
 from calibrant_kernels.arrays import Floats
 from calibrant_models.progress import Progress
 from calibrant_models.reports.parser import VERSION
-from calibrant_stream.sink.compaction import files_by_day, merge_day, read_files, stop_other_merges
+from calibrant_stream.sink.compaction import OWN_FILE, files_by_day, merge_day, read_files, stop_other_merges
+from calibrant_stream.sink.folder import is_parquet
 from calibrant_stream.sink.stores import Store
 
 
@@ -36,8 +38,8 @@ class _Deletion:
     withdrawn: list[str] = field(default_factory=list)  # the day of each such row
 
 
-def purge(store: Store, progress: Progress) -> int:
-    """Gives the number of reports of which something was erased."""
+def purge(store: Store, progress: Progress) -> tuple[int, list[str]]:
+    """Gives the number of reports of which something was erased, and the files of others that still hold such rows."""
     days, first = _search(store)
     erasing = {id_: each for id_, each in first.items() if each.withdrawn}
     # The latest day first, so that a deletion has its version before the rows go that it took that from.
@@ -46,15 +48,29 @@ def purge(store: Store, progress: Progress) -> int:
         merge_day(store, day, days[day], partial(_without_withdrawn, erasing))
         progress("Erasing", done, len(touched))
     days, second = _search(store) if first else (days, {})
+    others = _in_other_files(store, pa.array(second, pa.string())) if second else {}
+    needed = set().union(*others.values())
     # A deletion that has a version stays, so that an older version that comes late still does not count.
     spent = {
         id_: each
         for id_, each in second.items()
-        if id_ in first and each.rank == first[id_].rank and not each.withdrawn and each.rank.version == -math.inf
+        if id_ in first
+        and id_ not in needed
+        and each.rank == first[id_].rank
+        and not each.withdrawn
+        and each.rank.version == -math.inf
     }
     for day in sorted({each.day for each in spent.values()}):
         merge_day(store, day, days[day], partial(_without_deletions, spent))
-    return len(erasing.keys() | spent.keys())
+    return len(erasing.keys() | spent.keys()), list(others)
+
+
+def _in_other_files(store: Store, ids: pa.Array) -> dict[str, set[str]]:
+    """`aggregate` also reads the files that someone has added to the folder, and those are not ours to change."""
+    names = [name for name in store.list("") if is_parquet(PurePosixPath(name)) and not OWN_FILE.fullmatch(name)]
+    tables = ((file.name, file.table) for file in read_files(store, names, ["id"]) if file.table.column_names)
+    found = {name: pc.filter(ids, pc.is_in(ids, table["id"].cast(pa.string()))) for name, table in tables}
+    return {name: set(own.to_pylist()) for name, own in found.items() if len(own)}
 
 
 def _search(store: Store) -> tuple[dict[str, list[str]], dict[str, _Deletion]]:

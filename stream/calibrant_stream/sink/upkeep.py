@@ -18,6 +18,7 @@ class Compacted:
     files_before: int  # in those days
     files_after: int
     erased_reports: int
+    unerased_files: list[str]  # which no sink wrote
 
 
 def compact(
@@ -33,6 +34,6 @@ def compact(
     for done, (day, names) in enumerate(due.items(), 1):
         merge_day(store, day, names)
         progress("Merging", done, len(due))
-    erased = purge(store, progress) if erase else 0
+    purged = purge(store, progress) if erase else (0, [])
     after = files_by_day(store)
-    return Compacted(len(due), sum(map(len, due.values())), sum(len(after[day]) for day in due), erased)
+    return Compacted(len(due), sum(map(len, due.values())), sum(len(after[day]) for day in due), *purged)

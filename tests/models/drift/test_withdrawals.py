@@ -88,6 +88,14 @@ def test_an_alert_ends_with_the_wrong_labels_that_raised_it_and_not_with_one_of_
     assert len(stream.alerts("state")) == 2
 
 
+def test_an_alert_whose_labels_were_only_forgotten_stays_open(stream):
+    stream.label(label._replace(value="yes") for label in stream.labelled(300))
+    stream.monitor.forget(time.time() + 91 * 86_400)
+    stream.label(later := stream.labelled(3))
+    stream.label([later[0], later[1]._replace(value=None)])
+    assert stream.alerts("state") == [("raised",)]
+
+
 def test_withdrawn_labels_leave_no_evidence_for_a_later_alarm(stream):
     for id_ in map(str, range(60)):
         stream.score([id_], lambda p: np.full_like(p, 0.01))
