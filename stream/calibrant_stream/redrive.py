@@ -94,6 +94,10 @@ class _Event(NamedTuple):
     record: Record
     status: Status  # OK for any that is neither a deletion nor a placeholder
 
+    def weight(self) -> tuple[bool, int]:
+        """The last that replaces the report outweighs any placeholder."""
+        return self.status != Status.PLACEHOLDER, first_offset(self.record)
+
     def follows(self, letter: Origin, sent_ms: int) -> bool:
         """Only a deletion counts from another partition, where times are all that there is to go by."""
         if self.record.partition == letter.partition:
@@ -138,9 +142,7 @@ async def _what_followed(
             by_order = status == Status.DELETED or not bundle.schema.columns.version
             since = [each for each in later[id_] if each.follows(origin, sent_ms[_place(origin)])]
             if since := [each for each in since if by_order or each.status == Status.DELETED]:
-                found[_place(origin)] = max(
-                    since, key=lambda e: (e.status != Status.PLACEHOLDER, first_offset(e.record))
-                )
+                found[_place(origin)] = max(since, key=_Event.weight)
     return found
 
 
@@ -156,10 +158,11 @@ async def _stretch(cluster: Cluster, narratives: Topic, places: set[Place]) -> t
     entries = [await cluster.stored_at(at, offset) for at, offset in firsts.items()]
     began_ms = min(entry.timestamp if entry else 0 for entry in entries)
     ends = await cluster.ends(partitions_of(narratives), stable=True)
-    starts = {at: await cluster.first_after(at, max(began_ms, 1) - 1) for at in ends}
-    return {
-        at: min(firsts.get(at, end), end if starts[at] is None else starts[at] or 0) for at, end in ends.items()
-    }, ends
+    starts = {}
+    for at, end in ends.items():
+        by_time = await cluster.first_after(at, max(began_ms, 1) - 1)
+        starts[at] = min(firsts.get(at, end), end if by_time is None else by_time)
+    return starts, ends
 
 
 async def _read(kafka: Kafka, starts: Offsets, ends: Offsets) -> AsyncIterator[tuple[TopicPartition, list[Record]]]:

@@ -94,7 +94,9 @@ def test_the_tombstone_after_a_delete_withdraws_nothing_more_even_after_a_restar
         rig.tombstones(kind, ["7"])
     rig.start_all()
     rig.wait(lambda: rig.committed("scorer", "narratives") == 4 and rig.count("label_records") == 3)
-    assert (len(rig.read("calibrated")), rig.count("reports"), rig.count("labels_withdrawn")) == (3, 1, 1)
+    assert (len(rig.read("calibrated")), rig.count("reports")) == (3, 1)
+    with rig.state() as state:
+        assert [pair.variable for pair in state.pairs(["7"])] == ["speeding"]
 
 
 def test_a_source_that_only_archives_can_have_its_deletes_ignored(rig):

@@ -94,7 +94,8 @@ class CalibrationWatch:
         lacking = Counter(
             compress([p.value for p in recent.pairs[-change.labels :]], recent.off_list[-change.labels :])
         )
-        figures["unknown_class"] = lacking.most_common(1)[0][0] if lacking else None
+        to_blame = lacking and 2 * lacking.total() >= abs(change.forecast - change.observed) * change.rows
+        figures["unknown_class"] = lacking.most_common(1)[0][0] if to_blame else None
         found = self._finding(story + describe_lacking(lacking), figures, recent, last, labels)
         excess = found.figures.get("ece", 0) - 2 * found.figures.get("ece_noise_floor", 0)
         lasting = min(LASTING_LABELS, self._settings.window)

@@ -117,6 +117,7 @@ def test_a_class_that_the_bundle_lacks_is_a_wrong_answer_that_is_named_and_spoil
         ("calibration", "error", True),
         ("labels", "error", True),
     ]
+    assert seen.open[0].raised["unknown_class"] == "a_new_code"
     update = recalibrate_from_state(model.bundle, tmp_path / "monitor.db", "start")
     assert "1,900 labels of collision name a class that the bundle lacks" in " ".join(update.notes)
 
