@@ -16,7 +16,7 @@ from calibrant_models.errors import UserError
 from calibrant_models.identity import current_rows
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.reports.audits import REVIEW_WEIGHT, review_weights
-from calibrant_models.reports.cells import LabelParser, parse_id, parse_text
+from calibrant_models.reports.cells import LabelParser, is_missing, parse_id, parse_text
 from calibrant_models.reports.feedback import COLUMNS, feedback_columns, read_feedback
 from calibrant_models.reports.labelled import label_columns, read_labelled
 from calibrant_models.reports.parser import Kept, input_names, version_of
@@ -141,10 +141,10 @@ def _labels(table: ReportTable, schema: Schema, notes: list[str]) -> Iterator[di
     spell = {name: cache(LabelParser(name, variable).spelling) for name, variable in schema.variables.items()}
     [chunk], ids, columns = data.chunks, data.reports.unique_ids, label_columns(table, schema)
     written: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, column in columns.items():  # a blank says nothing, but a word for unknown withdraws the label
+    for name, column in columns.items():  # a blank, or R's NA for one, says nothing; but "unknown" withdraws a label
         parser = LabelParser(name, schema.variables[name])
         for id_, text in zip(ids, chunk.parse(column, parse_text), strict=True):
-            if text and text.strip() and parser(text) == UNKNOWN:
+            if text and not is_missing(text) and parser(text) == UNKNOWN:
                 written[id_][name] = text
     chosen = (review_weights(chunk) == 0).tolist()
     for row in sorted(set(current_rows(ids, data.reports.versions, np.zeros(len(ids), bool)).tolist())):

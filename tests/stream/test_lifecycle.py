@@ -141,10 +141,10 @@ def test_labels_are_withdrawn_by_a_delete_and_by_a_table_that_says_unknown(rig, 
     rig.tombstones("labels", [sent[0]["id"], json.dumps({"id": sent[1]["id"], "variable": "rollover"})])
     cells = {"id": [each["id"] for each in sent[2:5]], "rollover": ["unknown", None, "NA"], "speeding": [None, 1, None]}
     cli("publish", rig.path, tiny.save(pa.table(cells), tmp_path / "labels.csv"), "--labels")
-    settle(rig, 10, 15)
+    settle(rig, 10, 14)
     with rig.state() as state:
         left = [len(state.window(state.serving(), name, 10)) for name in ("rollover", "speeding")]
-    assert left == [6, 9]
+    assert left == [7, 9]
 
 
 @pytest.mark.parametrize(("seed", "which", "store"), [(0, "bundle", "disk"), (1, "versioned", "s3")])
