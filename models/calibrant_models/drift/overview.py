@@ -8,6 +8,7 @@ from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Alert, Point, Store, Swap
 from calibrant_models.drift.watches import is_about
 from calibrant_models.drift.windows import WindowFigures, window, window_figures
+from calibrant_models.evaluation.verdicts import LEAST_LABELS
 
 COUNTS = (
     "records",
@@ -44,8 +45,8 @@ class VariableState:
 
     name: str
     health: Health
-    labels_awaited: int  # before its alert can clear
-    late_labels_count: bool  # towards that, though the alert's bundle scored their reports
+    labels_awaited: int  # before its alert can clear or, while it is drifting, before it can be recalibrated
+    late_labels_count: bool  # towards clearing, though the alert's bundle scored their reports
     measured: Measured | None
     history: list[Point]  # under every bundle
 
@@ -142,6 +143,9 @@ def _state(store: Store, bundle: str, name: str, measured: Measured | None, sett
         awaited, figures = awaited or settings.check_every, window_figures(fresh)
         health = "drifting" if figures and figures.standing == "above its floor" else "fix in place"
         late = (old := alerts[-1].bundle) in store.bundles() and store.card(bundle).can_rescore(store.card(old or ""))
+    if health == "drifting":
+        usable = store.labelled_logits(store.bundles_of(store.card(bundle).model), name, alerts[-1].seq, LEAST_LABELS)
+        awaited = LEAST_LABELS - len(usable)
     return VariableState(name, health, awaited, late, measured, store.history(name))
 
 

@@ -35,7 +35,7 @@ def recalibrate_from_state(bundle: Bundle, path: Path, since: str | None, progre
 
 def _sample(path: Path, bundle: Bundle, since: str | None) -> tuple[Sample, list[str], list[str]]:
     with closing(Store(path, read_only=True)) as store, store.transaction():
-        same_model = [name for name in store.bundles() if store.card(name).model == bundle.model_id]
+        same_model = store.bundles_of(bundle.model_id)
         if not same_model:
             raise UserError(
                 f"{path} holds no scores from this bundle's encoder and head. Give the bundle that was serving."

@@ -280,6 +280,10 @@ class Store:
         """The latest to be seen comes first."""
         return [name for (name,) in self.all("SELECT bundle FROM cards GROUP BY bundle ORDER BY max(rowid) DESC")]
 
+    def bundles_of(self, model: str) -> list[str]:
+        """Those whose logits may be mixed."""
+        return [name for name in self.bundles() if self.card(name).model == model]
+
     def swaps(self) -> list[Swap]:
         """Each bundle that was announced, in order."""
         return list(map(Swap._make, orjson.loads(self.recall("swaps") or b"[]")))

@@ -14,6 +14,7 @@ from calibrant_models.outcomes import indicators
 Verdict = Literal["reliable", "honest but vague", "miscalibrated", "too few labels to tell"]
 Standing = Literal["too few labels to tell", "near its floor", "above its floor"]
 LEAST_ROWS, LEAST_OF_AN_OUTCOME = 100, 10
+LEAST_LABELS = 50  # of a variable, to update a bundle on
 HIGHEST_FLOOR = 0.05  # above it, an ECE of 0.1 would pass
 TOLERATED_GAP, TOLERATED_SHARE = 0.02, 0.2  # beyond the noise floor: in all, and of a rare outcome's rate
 LEAST_SKILL = 0.25

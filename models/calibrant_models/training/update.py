@@ -12,6 +12,7 @@ from calibrant_models.calibration.selection import clearly_worse
 from calibrant_models.errors import UserError
 from calibrant_models.evaluation.evaluate import Evaluation, EvaluationOptions, evaluate
 from calibrant_models.evaluation.samples import Sample, unseen_sample
+from calibrant_models.evaluation.verdicts import LEAST_LABELS
 from calibrant_models.identity import fingerprints
 from calibrant_models.lineage import Lineage, TableRecord
 from calibrant_models.outcomes import UNKNOWN, label_losses
@@ -24,8 +25,6 @@ from calibrant_models.reports.source import TableSource
 from calibrant_models.scoring.model import Model
 from calibrant_models.training.calibrate import calibrate_variable, cross_fit
 from calibrant_models.training.parts import duplicate_groups
-
-LEAST_LABELS = 50
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Reports that are deleted, labels that are withdrawn or unusable, and alerts that follow them."""
 
 import time
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from calibrant_models.drift.labels import Label, LabelReader
 from calibrant_models.drift.overview import overview
 from calibrant_models.drift.recovery import recalibrate_from_state
 from calibrant_models.drift.windows import window
+from calibrant_models.errors import UserError
 from calibrant_models.schema import Schema, Variable
 from tests.support.scores import SETTINGS, Stream
 
@@ -161,6 +163,18 @@ def test_severity_follows_the_size_of_the_error_and_rises_with_it(model):
     assert (sent.id, sent.content["severity"], len(parts)) == (parts[0].id, "error", 2)
     [episode] = [each for each in overview(wobble.state, SETTINGS).open if each.raised["kind"] == "calibration"]
     assert episode.severity == "error" and overview(wobble.state, SETTINGS).open[0] == episode
+
+
+def test_recalibrating_is_advised_from_the_label_at_which_it_runs(stream, model, tmp_path):
+    labels = (label._replace(value="yes") for label in stream.labelled(300))
+    while not stream.alerts("state"):
+        stream.label([next(labels)])
+    stream.label(islice(labels, overview(stream.state, SETTINGS).variables[0].labels_awaited - 1))
+    with pytest.raises(UserError, match="needs 50 labels"):
+        recalibrate_from_state(model.bundle, tmp_path / "monitor.db", None)
+    stream.label([next(labels)])
+    assert recalibrate_from_state(model.bundle, tmp_path / "monitor.db", None).better
+    assert overview(stream.state, SETTINGS).variables[0].labels_awaited == 0
 
 
 def test_after_a_swap_only_what_changed_is_a_fix_and_late_labels_judge_it(stream, model, tmp_path):
