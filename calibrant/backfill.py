@@ -134,8 +134,10 @@ def on_spark(
     from pyspark.sql.pandas.types import from_arrow_schema
 
     job, reports = _Job.of(bundle, policy, backend, 1, date_order, decimal), spark.read.parquet(str(source))
-    # Spark Connect has no broadcasts, so there the bundle goes with the function.
-    shared = spark.sparkContext.broadcast(job) if hasattr(spark, "sparkContext") else SimpleNamespace(value=job)
+    try:
+        shared = spark.sparkContext.broadcast(job)
+    except (AttributeError, NotImplementedError):  # Spark Connect has none, so the bundle goes with the function
+        shared = SimpleNamespace(value=job)
 
     def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         from pyspark import TaskContext

@@ -99,6 +99,11 @@ class Dashboard:
         return Condition("running", "good")
 
     def _headline(self, conditions: dict[Role, Condition]) -> Condition:
+        parts = [self._state(conditions), *self._concerns()]
+        tone = max((each.tone for each in parts), key=get_args(Tone).index)
+        return Condition(". ".join(each.words for each in parts), tone, " ".join(each.detail for each in parts).strip())
+
+    def _state(self, conditions: dict[Role, Condition]) -> Condition:
         endpoints = self._monitor.context.endpoints
         if endpoints.trouble:
             return Condition("The monitor is waiting for its file", "bad", endpoints.trouble)
@@ -111,10 +116,7 @@ class Dashboard:
                 if condition.tone == tone:
                     subject = f"The {role}'s state" if condition.words == "unknown" else f"The {role}"
                     return replace(condition, words=f"{subject} is {condition.words}")
-        flow, concerns = self._flow(), list(self._concerns())
-        tone = max((each.tone for each in (flow, *concerns)), key=get_args(Tone).index)
-        details = " ".join(filter(None, (each.detail for each in concerns)))
-        return Condition(". ".join(each.words for each in (flow, *concerns)), tone, details)
+        return self._flow()
 
     def _flow(self) -> Condition:
         monitor, lag = self._monitor, self._monitor.roles["scorer"].lag
@@ -127,7 +129,7 @@ class Dashboard:
         return Condition("Reports are waiting, and none is being scored", "warn")
 
     def _concerns(self) -> Iterator[Condition]:
-        """What is amiss though every role runs."""
+        """What is amiss, whether or not every role runs."""
         overview = self._monitor.overview
         if alerts := overview.open:
             words = f"{len(alerts)} alert{'s are' if len(alerts) > 1 else ' is'} open"
@@ -140,4 +142,5 @@ class Dashboard:
         elif overview.unscored_in_a_row >= UNSCORED_IN_A_ROW:
             yield Condition(f"The last {overview.unscored_in_a_row:,} reports got no score", "warn")
         if refused := self._monitor.refused:
-            yield Condition("A change of bundle or policy was refused", "warn", f"The reason: {refused.reason}")
+            detail = f"Mend the change, or put the old files back. The reason: {refused.reason}"
+            yield Condition("A change of bundle or policy was refused", "warn", detail)

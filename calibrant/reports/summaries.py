@@ -100,7 +100,11 @@ def show_decisions(evaluation: Evaluation) -> None:
             f"threshold for\n{goals.recall:.0%} recall",
             f"flags to check by hand,\nfor the rest to be {100 * goals.precision:g}% right",
         ],
-        [[n, cut(v.cuts.for_recall), percent(v.cuts.review_budget)] for n, v in variables if v.cuts],
+        [
+            [n, cut(v.cuts.for_recall), percent(v.cuts.review_budget)]
+            for n, v in variables
+            if v.cuts and v.verdict not in words.NO_AUTO_CODING
+        ],
         "Flagging, in this sample",
     )
     rows = [

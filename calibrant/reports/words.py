@@ -29,7 +29,6 @@ NO_AUTO_CODING: dict[Verdict, str] = {
     "honest but vague": "Not advised: the narratives seldom settle it.",
     "miscalibrated": "Not advised until it has been recalibrated.",
 }
-GROUP_ORDER = ("off", "within luck", "too few labels")
 MOST_NAMED = 5
 
 
@@ -79,10 +78,17 @@ def ranked_groups(evaluation: Evaluation) -> list[Group]:
     """Each group once, with the variable that is furthest off in it. The worst come first."""
     every = [(name, *group) for name, each in evaluation.variables.items() for group in each.groups.items()]
     found: dict[str, Group] = {}
-    for variable, name, figures in sorted(every, key=lambda entry: entry[2].badness, reverse=True):
+    # A few labels show a large gap by luck, so they speak for a group only if they are off, or it has no more.
+    every.sort(key=lambda entry: (entry[2].off, entry[2].off or entry[2].n >= SMALL_GROUP, entry[2].badness))
+    for variable, name, figures in reversed(every):
         group = found.setdefault(name, Group(name or "(empty)", variable, figures, []))
         group.off_in.extend([variable] * figures.off)
-    return sorted(found.values(), key=lambda group: GROUP_ORDER.index(group.standing))
+    return list(found.values())
+
+
+def scarce_variables(evaluation: Evaluation) -> list[str]:
+    """Those that have too few labels in every group."""
+    return [name for name, v in evaluation.variables.items() if all(g.n < SMALL_GROUP for g in v.groups.values())]
 
 
 def group_answer(evaluation: Evaluation) -> str:
@@ -91,8 +97,10 @@ def group_answer(evaluation: Evaluation) -> str:
     if len(small) == len(groups):
         return f"There are too few labels to judge any {by}: each has under {SMALL_GROUP}."
     caution = f" {len(small)} of the {len(groups)} have too few labels to tell: under {SMALL_GROUP}." if small else ""
+    if scarce := scarce_variables(evaluation):
+        caution += f" No {by} has enough labels of {_some(scarce, MOST_NAMED)}."
     if not off:
-        return f"No {by}{' with enough labels' * bool(small)} is off by more than luck explains.{caution}"
+        return f"No {by}{' with enough labels' * bool(caution)} is off by more than luck explains.{caution}"
     name, variable, worst, _ = off[0]
     return (
         f"Off in some variable: {len(off)} of {len(groups)} by {by}, namely {_some([g.name for g in off], 10)}. "
@@ -103,7 +111,13 @@ def group_answer(evaluation: Evaluation) -> str:
 
 def group_tone(evaluation: Evaluation) -> str:
     standings = {group.standing for group in ranked_groups(evaluation)}
-    return "warn" if "off" in standings else "plain" if "too few labels" in standings else ""
+    return (
+        "warn"
+        if "off" in standings
+        else "plain"
+        if "too few labels" in standings or scarce_variables(evaluation)
+        else ""
+    )
 
 
 def verdict_of(judged: Judgement) -> str:

@@ -1,6 +1,7 @@
 """Objects in Amazon S3, or in a store that speaks its protocol. The endpoint and credentials are AWS's usual ones."""
 
 import random
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +13,8 @@ from calibrant_models.errors import UserError, require_extra
 
 # Another write to that name is under way; or has just been made, and Cloudflare R2 takes one a second.
 BUSY_S, BUSY_TRIES = {409: 0.05, 429: 1.0}, 20
+EXPIRED = "Your AWS login has expired. Renew it, and start again."
+UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|NO_CERTIFICATE|No such file")  # unlike a handshake that was cut
 ABSENT = ("NoSuchKey", "404")
 
 
@@ -112,13 +115,22 @@ class Bucket:
             if (status >= 500 and code != "NotImplemented") or code == "RequestTimeout" or status in (408, 429):
                 raise StoreUnavailable(f"{self.url} answers {code}") from None
             if code in ("ExpiredToken", "TokenRefreshRequired"):
-                remedy = "Your AWS login has expired. Renew it, and start again."
+                remedy = EXPIRED
             raise UserError(f"{self.url} answers {code}. {remedy}") from None
         except (exceptions.ConnectionError, exceptions.HTTPClientError, *damaged) as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise UserError(f"The certificate of {self.url} is not trusted. Set AWS_CA_BUNDLE.") from None
+            if isinstance(error, exceptions.SSLError) and UNTRUSTED.search(str(error)):
+                advice = "Set AWS_CA_BUNDLE to a PEM file of its authority"
+                raise UserError(f"The certificate of {self.url} is not trusted. {advice}.") from None
             raise StoreUnavailable(f"cannot reach {self.url} ({type(error).__name__})") from None
-        except exceptions.BotoCoreError as error:  # all the rest are about settings and logins, and waiting mends none
+        except RuntimeError as error:
+            if "still expired" not in str(error):
+                raise
+            raise UserError(f"Cannot use {self.url}. {EXPIRED}") from None
+        except (
+            exceptions.BotoCoreError
+        ) as error:  # nearly all the rest are about settings and logins, and waiting mends none
+            if error.kwargs.get("provider") == "container-role":
+                raise StoreUnavailable(f"cannot get credentials for {self.url} from the container's agent") from None
             raise UserError(f"Cannot use {self.url}: {str(error).splitlines()[0].rstrip('.')}. {remedy}") from None
 
 

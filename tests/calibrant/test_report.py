@@ -96,6 +96,14 @@ def test_groups_with_a_few_labels_each_get_no_green_verdict(cli, bundle, page, t
     page.goto((tmp_path / "r.html").as_uri())
     assert "too few labels to judge any site" in said and "too few labels" in page.inner_text(".banner.plain")
     assert set(page.locator("#groups td:nth-child(2)").all_inner_texts()) == {"too few labels"}
+    table = synthetic_reports(1000, 3)
+    table = table.drop_columns("rollover").append_column(
+        "rollover", [table["rollover"].to_pylist()[:10] + [None] * 990]
+    )
+    cli("evaluate", bundle, tiny.save(table, tmp_path / "a.csv"), "--by", "site", "--html", "r.html")
+    page.goto((tmp_path / "r.html").as_uri())
+    assert "No site has enough labels of rollover" in page.inner_text(".banner.plain")
+    assert set(page.locator("#groups td:nth-child(2)").all_inner_texts()) == {"within luck"}
 
 
 def test_a_vague_variable_gets_one_piece_of_advice_and_a_class_that_is_off_is_named(cli, encoder, page, tmp_path):

@@ -156,6 +156,8 @@ def test_a_swap_shows_what_it_changed_whether_late_labels_count_and_a_refusal(ri
     rig.configure(bundle="missing")
     expect(state).to_contain_text("A change of bundle or policy was refused")
     assert "missing" in page.inner_text("#detail")
+    rig.stop(rig.running("sink")[0])
+    expect(state).to_have_text(re.compile("The sink is stopped.*alerts are open.*was refused"))
     cli(*shlex.split(page.locator("#alerts code").first.inner_text())[1:])
     rig.configure(bundle=str(other_bundle))
     expect(page.locator("#alerts")).to_contain_text("Only labels for reports that the serving bundle has scored count")

@@ -54,6 +54,8 @@ def test_a_row_number_in_the_key_is_never_taken_for_the_reports_id(model):
         assert read(model, [(key, whole), (key, None)], fields={"id": "case_no"})[::2] == (["99"], [])
         withdrawn, _, [reason] = read(model, [(key, bare), (key, None)], fields={"id": "case_no"})
         assert not withdrawn and "REPLICA IDENTITY FULL" in reason
+    between = [(b"7", {"op": "d", "before": {"id": 99}}), (b"8", None), (b"7", b'{"schema":null,"payload":null}')]
+    assert read(model, between)[0] == ["99", "8"]
     filled_in = {"op": "d", "before": {"id": 7, "case_no": 0}}
     assert not read(model, [({"id": 7}, filled_in)], fields={"id": "case_no"})[0]
 

@@ -21,7 +21,7 @@ from calibrant_models.errors import UserError
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.config import Kafka, read_config
 from calibrant_stream.kafka import cluster
-from calibrant_stream.s3 import Bucket
+from calibrant_stream.s3 import Bucket, StoreUnavailable
 from calibrant_stream.sink.folder import LEDGER
 from calibrant_stream.sink.stores import S3Store
 from tests.support.programs import S3_LOGIN
@@ -189,6 +189,22 @@ def test_an_expired_login_and_an_untrusted_certificate_are_lasting_errors(store,
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     with pytest.raises(UserError, match="SSO"):
+        Bucket("s3://bucket/x").get("a")
+
+
+def test_a_missing_authority_and_exported_credentials_that_expired_last_but_an_agents_outage_passes(store, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="AWS_CA_BUNDLE"):
+        patch.setenv("AWS_CA_BUNDLE", "no such.pem")
+        patch.setenv("AWS_ENDPOINT_URL", store.url.replace("http", "https"))
+        Bucket("s3://bucket/x").get("a")
+    monkeypatch.setenv("AWS_CREDENTIAL_EXPIRATION", "2020-01-01T00:00:00Z")
+    with pytest.raises(UserError, match="login has expired"):
+        Bucket("s3://bucket/x").get("a")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", store.url)
+    store.reply = lambda _: (503, {})
+    with pytest.raises(StoreUnavailable):
         Bucket("s3://bucket/x").get("a")
 
 

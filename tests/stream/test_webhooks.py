@@ -1,12 +1,14 @@
 import asyncio
 import json
 import time
+from dataclasses import replace
 from email.utils import formatdate
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
+from calibrant_models.drift.alerts import Finding, escalate, raise_alert
 from calibrant_models.drift.store import Alert, Store
 from calibrant_models.errors import UserError
 from calibrant_stream.config import Monitor
@@ -67,6 +69,27 @@ def test_no_alert_is_posted_until_retry_after_has_passed(form):
     with StandIn(receiver) as server:
         asyncio.run(run(server.url))
     assert len(times) == 3 and times[1] - times[0] >= 2
+
+
+def test_a_warning_whose_reply_was_lost_is_still_followed_by_its_error():
+    async def run(url):
+        settings = Monitor(webhook=url, webhook_format="pagerduty", routing_key="key")
+        store, send = Store(None), to_webhook(url, settings)
+        raise_alert(store, finding := Finding("calibration", "b", "v", "Off.", {}, "", 0, 0, 0))
+
+        async def lossy(alert):
+            await send(alert)
+            if len(store.alerts()) == 1:
+                escalate(store, alert, replace(finding, size=1))
+                raise TimeoutError
+
+        job = asyncio.create_task(deliver(store, "posted", lossy, Mock()))
+        while store.undelivered("posted") and not job.done():
+            await asyncio.sleep(0.05)
+
+    with PagerDuty() as pager:
+        asyncio.run(run(pager.url))
+    assert list(pager.open.values()) == ["error"]
 
 
 def test_the_host_settles_the_form():

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -62,12 +62,19 @@ def escalate(store: Store, alert: Alert, finding: Finding) -> None:
         _record(store, replace(finding, bundle=alert.bundle), alert_id(alert.id, "error"), alert.id)
 
 
-def folded(alerts: Sequence[Alert]) -> list[tuple[Alert, list[Alert]]]:
-    """What to send for these, each with the alerts that it stands for. A warning that has grown goes as an error."""
+def folded(
+    alerts: Sequence[Alert], tried: Callable[[Alert], bool] = lambda _: False
+) -> list[tuple[Alert, list[Alert]]]:
+    """What to send for these, each with the alerts that it stands for.
+
+    A warning that has grown goes as one error, unless sending it has been tried, and so it may have arrived.
+    """
     found = {alert.id: (alert, [alert]) for alert in alerts}
     for first in alerts:
-        if rise := found.pop(alert_id(first.id, "error"), None):
-            found[first.id] = first._replace(json=orjson.dumps(first.content | {"severity": "error"})), [first, rise[0]]
+        if (rise_id := alert_id(first.id, "error")) in found and not tried(first):
+            rise, told = found.pop(rise_id)[0], first.content
+            told |= {"severity": "error", "message": f"{told['message']} Since then: {rise.content['message']}"}
+            found[first.id] = first._replace(json=orjson.dumps(told)), [first, rise]
     return list(found.values())
 
 

@@ -1,6 +1,8 @@
 """Sequential tests: values go in, and a verdict comes out. They know nothing of storage or of wording."""
 
 import math
+from bisect import bisect
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -108,10 +110,18 @@ class ShareDetector:
     """
 
     def __init__(self, share: float, window: int, recent: Iterable[int] = ()) -> None:
-        self.share, self.enough, self.recent = share, max(round(share * window), 2), list(recent)
+        self.share, self.enough, self.window = share, max(round(share * window), 2), window
+        self.recent = deque(recent, window)
 
     def update(self, offset: int) -> int | None:
         """The number of records among which the last `enough` bad ones lay, if that is alarmingly few."""
-        self.recent = [*self.recent[1 - self.enough :], offset]
-        span = offset - self.recent[0] + 1
-        return span if len(self.recent) == self.enough and 0 < span <= self.enough / self.share else None
+        if self.recent and offset < self.recent[-1]:  # the log went back
+            self.recent.clear()
+        self.recent.append(offset)
+        span = offset - self.recent[-self.enough] + 1 if len(self.recent) >= self.enough else 0
+        return span if 0 < span <= self.enough / self.share else None
+
+    @property
+    def size(self) -> float:
+        """Their share of a whole window, which a short burst cannot make large."""
+        return (len(self.recent) - bisect(self.recent, self.recent[-1] - self.window)) / self.window

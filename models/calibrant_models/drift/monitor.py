@@ -117,8 +117,12 @@ class Monitor:
         self.store.add("label_records", len(problems))
         self.store.add("bad_labels", sum(map(bool, problems)))
 
-    def observe_dead_letters(self, source: str, offsets: Sequence[int]) -> None:
+    def observe_dead_letters(self, source: str, offsets: Sequence[int], times: Sequence[float] = ()) -> None:
+        """Of one partition of the input. Their topic may be read ahead of the scores', or behind it."""
         self.store.add("dead_letters", len(offsets))
+        scored_at = (self.store.recall("scored at") or 0) / 1e6
+        streak = (self.store.recall("unscored in a row") or 0) + sum(each > scored_at for each in times)
+        self.store.note("unscored in a row", streak)
         self.inputs.observe_dead_letters(source, offsets)
 
     def record_history(self) -> None:

@@ -163,10 +163,10 @@ class InputWatch:
             if span := detector.update(offset):
                 story = f"{detector.enough} of {span} consecutive records were malformed, and went to dead-letters"
                 share = detector.enough / span
-                shift = Shift("dead_letters", None, share, 0, True, story, {"share": share})
+                shift = Shift("dead_letters", None, detector.size, 0, True, story, {"share": share})
                 self._judge(shift, store.recall("bundle"), f"{source} {offset}", store.count("records"))
                 store.note("dead letters at", store.count("records"))
-        store.note(f"dead letters of {source}", orjson.dumps(detector.recent))
+        store.note(f"dead letters of {source}", orjson.dumps(list(detector.recent)))
 
     def observe_label_records(self, problems: Sequence[Sequence[str]]) -> None:
         """Before they are counted."""
@@ -180,12 +180,12 @@ class InputWatch:
                 [(commonest, _)] = Counter(chain.from_iterable(reasons)).most_common(1)
                 story = f"{detector.enough} of {span} consecutive label records had something unusable. Most often, "
                 share, alarmed_at = detector.enough / span, number
-                shift = Shift("labels", None, share, 0, True, story + commonest, {"share": share})
+                shift = Shift("labels", None, detector.size, 0, True, story + commonest, {"share": share})
                 self._judge(shift, seen[0], f"label {number}", seen[1])
             elif number == alarmed_at + quiet:
                 story = f"few of the last {quiet:,} label records were unusable"
                 self._judge(Shift("labels", None, 0, 1, False, story, {}), seen[0], "", seen[1])
-        store.note("unusable labels", orjson.dumps([detector.recent, reasons, alarmed_at]))
+        store.note("unusable labels", orjson.dumps([list(detector.recent), reasons, alarmed_at]))
 
     def observe_gap(self, id_: str, message: str, facts: dict[str, Any]) -> None:
         """A gap is alerted once, however often it is seen."""

@@ -1,6 +1,7 @@
 """Which report a delete or a tombstone withdraws."""
 
 import re
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 STRUCT = re.compile(r"Struct\{(.*)\}")  # a key of several fields, as Connect's StringConverter writes it
 CONTROL = re.compile(r"[\x00-\x1f]")  # as in a number's bytes
+TOMBSTONES = (None, b'{"schema":null,"payload":null}')  # as older converters write one
+RECORDS_KEPT = 512
 NO_ID = (
     "the record is a delete that does not give the report's {}. Key the topic by it, or have the database send the "
     "whole row, as PostgreSQL does with REPLICA IDENTITY FULL"
@@ -58,19 +61,24 @@ class Deletion(NamedTuple):
 class Echoes:
     """Debezium follows each delete with a tombstone, which says less of what went, and must not act a second time.
 
-    To tell those from other tombstones, this keeps the record before, even from one batch to the next.
+    To tell those from other tombstones, this keeps the latest records, even from one batch to the next.
     """
 
     def __init__(self) -> None:
-        self.last: dict[int, tuple[bytes | None, bytes | None]] = {}  # each partition's key and value
+        self._recent: deque[tuple[bytes | None, bytes | None]] = deque(maxlen=RECORDS_KEPT)
+
+    def recall(self, key: bytes | None, value: bytes | None) -> None:
+        """A record from before a restart."""
+        self._recent.append((key, value))
 
     def before_tombstones(self, records: Sequence[Record]) -> dict[int, bytes]:
-        """For each tombstone that directly follows a record with its key: its place, and that record's value."""
-        found = {}
+        """For each tombstone whose key was last that of a record with a value: its place, and that value."""
+        found, last = {}, dict(self._recent)
         for at, record in enumerate(records):
-            if record.value is None and (last := self.last.get(record.partition)) and last[0] == record.key and last[1]:
-                found[at] = last[1]
-            self.last[record.partition] = record.key, record.value
+            if record.value in TOMBSTONES and (value := last.get(record.key)) not in TOMBSTONES and value:
+                found[at] = value
+            last[record.key] = record.value
+        self._recent.extend((record.key, record.value) for record in records[-RECORDS_KEPT:])
         return found
 
 

@@ -67,7 +67,7 @@ class Intake:
                 position, gaps = await locate(self._cluster, topic, at.partition, self._positions.get(at, Position()))
                 self._context.report(gaps)
                 if topic.kind == "labels":
-                    self._echoes.last[at.partition] = await record_before(self._cluster, at, position)
+                    self._echoes.recall(*await record_before(self._cluster, at, position))
                 with self._advancing(at, position):
                     alert_on_gaps(self._monitor, "monitor", gaps)
             return {at: position.offset for at, position in self._positions.items()}
@@ -99,8 +99,8 @@ class Intake:
                 self._monitor.observe_label_records([each.problems for each in readings])
         else:
             with self._advancing(fetched.partition, reached):
-                for source, offsets in _origins(records).items():
-                    self._monitor.observe_dead_letters(source, offsets)
+                for source, letters in _origins(records).items():
+                    self._monitor.observe_dead_letters(source, *zip(*letters, strict=True))
 
     @contextmanager
     def _advancing(self, at: TopicPartition, position: Position) -> Iterator[None]:
@@ -155,12 +155,12 @@ def _scores(card: Card, run: Run) -> Scores:
     )
 
 
-def _origins(records: list[Record]) -> dict[str, list[int]]:
-    """Dead letters' offsets in the input, by its partition."""
+def _origins(records: list[Record]) -> dict[str, list[tuple[int, float]]]:
+    """Dead letters' offsets in the input, and their times, by its partition."""
     origins = defaultdict(list)
-    for headers in (dict(record.headers) for record in records):
-        if (offset := headers.get("offset") or b"").isdigit():
-            origins[repr(headers.get("partition"))].append(int(offset))
+    for record in records:
+        if (offset := (headers := dict(record.headers)).get("offset") or b"").isdigit():
+            origins[repr(headers.get("partition"))].append((int(offset), record.timestamp / 1000))
     return origins
 
 

@@ -82,12 +82,13 @@ async def deliver(store: Store, delivery: Delivery, send: Send, failures: Counte
     while True:
         await asyncio.sleep(LOOK_EVERY_S)
         waiting = set()
-        for alert, parts in folded(store.undelivered(delivery)):
+        for alert, parts in folded(store.undelivered(delivery), lambda each: store.recall(f"{delivery} {each.id}")):
             episode = alert.content["episode"]
             pause_s, due = retries.get(episode, (LOOK_EVERY_S, 0))
             if episode in waiting or time.monotonic() < max(due, all_due) or 0 <= time.time() - alert.time < SETTLE_S:
                 waiting.add(episode)
                 continue
+            store.note(f"{delivery} {alert.id}", len(parts) == 1)  # a retry must be what was tried
             try:
                 await asyncio.wait_for(send(alert), SEND_WITHIN_S)
             except _Refused as refusal:

@@ -210,5 +210,5 @@ class _Session:
             checkpoint = found.get(at, Checkpoint()).noting(lost_outputs[number :: len(partitions)])
             located[at], gaps = await locate(self._cluster, self._topics["narratives"], at.partition, checkpoint)
             self._context.report(gaps)
-            self._echoes.last[at.partition] = await record_before(self._cluster, at, located[at])
+            self._echoes.recall(*await record_before(self._cluster, at, located[at]))
         return located

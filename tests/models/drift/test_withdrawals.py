@@ -160,9 +160,18 @@ def test_severity_follows_the_size_of_the_error_and_rises_with_it(model):
     assert with_rate(wobble, 40, 0.002, 0.27) == with_rate(wobble, 500, 0.002, 0.03) == ["warning"]  # a snowstorm
     assert with_rate(broken, 300, 0.002, 0.27) == with_rate(wobble, 1000, 0.002, 0.27) == ["warning", "error"]
     [(sent, parts)] = folded([alert for alert in broken.state.alerts() if alert.signal == "calibration"])
+    assert len(folded(parts, tried=lambda _: True)) == 2 and parts[1].content["message"] in sent.content["message"]
     assert (sent.id, sent.content["severity"], len(parts)) == (parts[0].id, "error", 2)
     [episode] = [each for each in overview(wobble.state, SETTINGS).open if each.raised["kind"] == "calibration"]
     assert episode.severity == "error" and overview(wobble.state, SETTINGS).open[0] == episode
+
+
+def test_a_burst_of_dead_letters_is_a_warning_and_a_flood_an_error(stream):
+    stream.score("a")
+    stream.monitor.observe_dead_letters("0", range(60), [0] * 30 + [time.time()] * 30)
+    assert stream.alerts("severity") == [("warning",)] and overview(stream.state, SETTINGS).unscored_in_a_row == 30
+    stream.monitor.observe_dead_letters("0", range(60, 300))
+    assert stream.alerts("severity") == [("error",)]
 
 
 def test_recalibrating_is_advised_from_the_label_at_which_it_runs(stream, model, tmp_path):
