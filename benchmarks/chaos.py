@@ -93,6 +93,14 @@ def await_recovery(rig, target):
         rig.ready(process)
 
 
+def drawn(rng, names, weights, count):
+    """That many faults, each with its number. A compaction that is not killed is no fault, and comes between them."""
+    number = 0
+    while number < count:
+        [name] = rng.choices(names, weights)
+        yield (number := number + (not name.startswith("compact"))), name
+
+
 def main(brokers, count, seed):
     rng, recoveries, began = random.Random(seed), defaultdict(list), time.time()
     with (
@@ -109,7 +117,7 @@ def main(brokers, count, seed):
             with traffic(rig, reports(RATE * MOST_SECONDS_A_FAULT * count, seed), RATE, deleted := []) as sent:
                 faults = faults | compactions(rng, sent, deleted)
                 weights = [ROLLING_RESTART_SHARE if "rolling" in name else 1 for name in faults]
-                for number, name in enumerate(rng.choices(list(faults), weights, k=count), 1):
+                for number, name in drawn(rng, list(faults), weights, count):
                     print(f"{number}, {time.time() - began:.0f} s, {len(sent):,} sent: {name}", file=sys.stderr)
                     faults[name](rig)
                     ended = time.time()

@@ -1,7 +1,8 @@
 """Parquet files, and folders of them."""
 
+import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import pyarrow as pa
 import pyarrow.dataset
@@ -67,7 +68,11 @@ def parquet_schema(path: Path) -> pa.Schema:
 
 
 def parquet_files(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.rglob("*") if is_parquet(file.relative_to(folder)) and file.is_file())
+    found = []
+    for root, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name[0] not in "._"]
+        found += [Path(root, name) for name in names if is_parquet(PurePath(name))]
+    return sorted(found)
 
 
 def _open_folder(folder: Path) -> tuple[dict[Path, dict[str, str | None]], pa.Schema]:

@@ -33,14 +33,17 @@ def read_steadily(source: TableSource, read: Callable[[TableSource, list[Path]],
             raise
     with tempfile.TemporaryDirectory(prefix="calibrant-") as scratch:
         mirror(DiskStore(path), copy := Path(scratch) / "scored")
-        if sink := sink_above(path):
+        for sink in sinks_above([path]):
             mirror(DiskStore(sink / CARDS), copy / CARDS)
         return read(replace(source, path=copy), parquet_files(copy))
 
 
-def sink_above(path: Path) -> Path | None:
-    """The sink's folder, if the path is that or one of its days."""
-    return next((each for each in [path.resolve(), *path.resolve().parents[:2]] if (each / LEDGER).is_dir()), None)
+def sinks_above(folders: Iterable[Path]) -> list[Path]:
+    """The sinks' folders that these are, or are days of. Release 0.2.0 put some days a level further down."""
+    near = {folder.resolve() for folder in set(folders)}
+    for _ in range(2):
+        near |= {folder.parent for folder in near}
+    return sorted(folder for folder in near if (folder / LEDGER).is_dir())
 
 
 def cards_in(sink: Path, bundles: Iterable[str]) -> list[Path]:

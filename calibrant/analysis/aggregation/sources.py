@@ -15,7 +15,7 @@ import duckdb
 
 from calibrant.analysis.aggregation.amounts import define_amounts
 from calibrant.analysis.aggregation.columns import Quantity, find_quantities, kept_types, to_parquet
-from calibrant.analysis.aggregation.files import NOT_SCORED, backfill_cards, cards_in, sink_above
+from calibrant.analysis.aggregation.files import NOT_SCORED, backfill_cards, cards_in, sinks_above
 from calibrant.tables.parquet import parquet_schema
 from calibrant.tables.source import FileSource
 from calibrant_models.card import (
@@ -69,7 +69,7 @@ def open_scored(
     scratch: Path,
 ) -> Scored:
     embedded, weights, origins = _read_footers(files)
-    sinks = set(filter(None, map(sink_above, {file.parent for file in files})))
+    sinks = sinks_above(file.parent for file in files)
     backfills = backfill_cards(source.path)
     beside = [*backfills, *(path for sink in sinks for path in cards_in(sink, weights))]
     known = {card.bundle: card for card in (*embedded, *(read_card(p.read_bytes(), p) for p in beside), *cards)}
@@ -157,12 +157,15 @@ def _holds_fractions(table: Table, column: str) -> bool:
 def _read_footers(files: list[Path]) -> tuple[list[Card], dict[str, str | None], dict[Origin, list[Path]]]:
     """The cards in the files, each bundle's sampling weights, and the files of each origin."""
     cards, weights, origins = set(), dict[str, str | None](), defaultdict(list)
+    last = None
     for file in files:
-        schema = parquet_schema(file)
-        footer, columns = read_footer(schema.metadata, file), tuple(part.name for f in schema for part in f.flatten())
+        if (schema := parquet_schema(file)) != last:
+            last, columns = schema, tuple(part.name for each in schema for part in each.flatten())
+            nested = frozenset(columns) - set(schema.names)
+        footer = read_footer(schema.metadata, file)
         cards.update(footer.cards)
         weights |= footer.weights
-        origins[Origin(footer.rows_of, footer.format, columns, frozenset(columns) - set(schema.names))].append(file)
+        origins[Origin(footer.rows_of, footer.format, columns, nested)].append(file)
     return list(map(Card.model_validate_json, sorted(cards))), weights, origins
 
 

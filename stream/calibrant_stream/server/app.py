@@ -80,7 +80,9 @@ class Server:
             response = web.Response(body=await self._records(request), content_type="application/json")
             self._seconds.observe(time.monotonic() - began)
         except Refusal as refusal:
-            response = _json(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 503 else None)
+            response = _json(refusal.body, refusal.status)
+        except Overloaded:
+            response = _json({"error": "the server is overloaded"}, 503, {"Retry-After": "1"})
         except asyncio.CancelledError:
             self._requests.labels(499).inc()
             if self._stopping:
@@ -92,12 +94,13 @@ class Server:
     async def _records(self, request: web.Request) -> bytes:
         if (explain := request.query.get("explain", "false").lower()) not in ("true", "false", "1", "0"):
             raise Refusal(422, "explain is true or false", field="explain")
+        self._batcher.check_room()  # before any work on it
         given, model = await self._body(request), self._serving.model
         reports = _reports(model, given)
         try:
             rows = await self._batcher.score(model, reports, explain=explain in ("true", "1")) if given else []
         except Overloaded:
-            raise Refusal(503, "the server is overloaded") from None
+            raise
         except Exception as error:
             log.error("Scoring failed with %s", type(error).__name__)  # a library's message may quote the text
             raise Refusal(500, f"the encoder fails with {type(error).__name__}") from None
@@ -115,7 +118,7 @@ class Server:
                     body += piece
                     self._upload_bytes += len(piece)
                     if self._upload_bytes > MOST_UPLOAD_BYTES and len(body) > SMALL_BODY_BYTES:
-                        raise Refusal(503, "the server is overloaded")
+                        raise Overloaded
             if len(body) > MOST_RECORD_BYTES:
                 raise too_large
             return orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))

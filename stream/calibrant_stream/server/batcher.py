@@ -2,13 +2,13 @@
 
 import asyncio
 import time
+from bisect import bisect
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 
-import numpy as np
 import pyarrow as pa
 
-from calibrant_kernels.arrays import Ints
 from calibrant_models.progress import IN_FLIGHT
 from calibrant_models.reports.parser import Reports
 from calibrant_models.scoring.model import CLOCK, Model
@@ -32,15 +32,12 @@ class _Call:
     model: Model
     reports: Reports
     explain: bool
-    work: Ints  # of its first 0, 1, 2, … reports
+    work: list[int]  # of its first 0, 1, 2, … reports
     reply: asyncio.Future[list[bytes]]
     scored_at_us: int  # of its first report, so that a later one in a list is the later version
+    work_left: int
     taken: int = 0
     rows: dict[int, bytes] = field(default_factory=dict)
-
-    @property
-    def work_left(self) -> int:
-        return int(self.work[-1] - self.work[len(self.rows)])
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,12 @@ class _Turn:
 
     @property
     def work(self) -> int:
-        return int(self.call.work[self.rows.stop] - self.call.work[self.rows.start])
+        return self.call.work[self.rows.stop] - self.call.work[self.rows.start]
+
+    @property
+    def fields(self) -> pa.Table:
+        every = self.call.reports.fields
+        return every if len(self.rows) == len(every) else every.slice(self.rows.start, len(self.rows))
 
 
 class Batcher:
@@ -66,16 +68,19 @@ class Batcher:
         self._arrived = asyncio.Event()
         self._seconds, self._done = 0.0, 1e-9
 
-    async def score(self, model: Model, reports: Reports, *, explain: bool) -> list[bytes]:
-        """Each report's record, as JSON. Raises Overloaded."""
-        sizes = np.array([1 + len(text or "") // USUAL_CHARACTERS for text in reports.texts])
-        # Explaining a report scores it again for each sentence.
-        work = np.r_[0, np.cumsum(sizes * (USUAL_SENTENCES if explain else 1))]
-        # Taking turns, no other call gets more done than this one before this one ends; but each gets a turn.
-        ahead = sum(min(other.work_left, max(int(work[-1]), self._turn)) for other in self._unanswered)
+    def check_room(self, work: int = 1) -> None:
+        """Taking turns, no other call gets more done than this one before this one ends; but each gets a turn."""
+        most = max(work, self._turn)
+        ahead = sum([other.work_left if other.work_left < most else most for other in self._unanswered])
         if ahead > ALWAYS_ROOM_FOR and ahead * self._seconds_each / IN_FLIGHT > MOST_WAIT_S:
             raise Overloaded
-        call = _Call(model, reports, explain, work, asyncio.Future(), CLOCK.reserve(len(sizes)))
+
+    async def score(self, model: Model, reports: Reports, *, explain: bool) -> list[bytes]:
+        """Each report's record, as JSON. Raises Overloaded."""
+        each = USUAL_SENTENCES if explain else 1  # explaining a report scores it again for each sentence
+        work = [0, *accumulate(each * (1 + len(text or "") // USUAL_CHARACTERS) for text in reports.texts)]
+        self.check_room(work[-1])
+        call = _Call(model, reports, explain, work, asyncio.Future(), CLOCK.reserve(len(reports.texts)), work[-1])
         self._unanswered.add(call)
         self._queue.append(call)
         self._arrived.set()
@@ -93,7 +98,7 @@ class Batcher:
 
     @property
     def _turn(self) -> int:
-        return int(np.clip(TURN_S / self._seconds_each, LEAST_TURN, BATCH_WORK))
+        return int(min(max(TURN_S / self._seconds_each, LEAST_TURN), BATCH_WORK))
 
     async def _keep_scoring(self) -> None:
         while await self._arrived.wait():
@@ -113,7 +118,7 @@ class Batcher:
                 break
             if self._queue.popleft().reply.done():  # its caller has gone, or it has failed
                 continue
-            end = max(int(np.searchsorted(call.work, call.work[call.taken] + turn, "right")) - 1, call.taken + 1)
+            end = max(bisect(call.work, call.work[call.taken] + turn) - 1, call.taken + 1)
             batch.append(_Turn(call, range(call.taken, end)))
             call.taken, work = end, work + batch[-1].work
             if end < len(call.reports.texts):
@@ -135,14 +140,15 @@ class Batcher:
         self._done = MEMORY * self._done + sum(turn.work for turn in batch)
         for turn in batch:
             (call := turn.call).rows.update(zip(turn.rows, rows, strict=False))
+            call.work_left -= turn.work
             if not call.work_left and not call.reply.done():
                 call.reply.set_result([call.rows[row] for row in range(len(call.rows))])
 
 
 def _score(batch: list[_Turn]) -> list[bytes]:
     texts = [turn.call.reports.texts[row] for turn in batch for row in turn.rows]
-    fields = pa.concat_tables(turn.call.reports.fields.slice(turn.rows.start, len(turn.rows)) for turn in batch)
-    times = np.concatenate([turn.call.scored_at_us + np.array(turn.rows) for turn in batch])
+    fields = pa.concat_tables(turn.fields for turn in batch)
+    times = [turn.call.scored_at_us + row for turn in batch for row in turn.rows]
     table = batch[0].call.model.score_reports(Reports(texts, fields), 0, explain=batch[0].call.explain)[0]
     at = table.column_names.index("scored_at")
     return json_rows(table.set_column(at, table.field(at), pa.array(times, table.field(at).type)))
