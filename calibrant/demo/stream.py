@@ -12,6 +12,7 @@ import orjson
 import pyarrow.parquet as pq
 
 from calibrant.reports import terminal
+from calibrant_models.drift.alerts import folded
 from calibrant_models.drift.store import Store
 from calibrant_models.errors import UserError
 from calibrant_stream.config import Config
@@ -33,7 +34,8 @@ class Stalled(RuntimeError):
 class MonitorCounts(NamedTuple):
     records: int = 0
     labels: int = 0
-    alerts: int = 0
+    alerts: int = 0  # at the least, as two may be sent as one
+    unsent: int = 0
 
 
 @dataclass
@@ -99,10 +101,11 @@ def _monitor_counts(config: Config) -> MonitorCounts:
     except UserError:  # the monitor has not made it yet
         return MonitorCounts()
     with closing(state), state.transaction():
-        return MonitorCounts(state.count("records"), state.count("label_records"), len(state.alerts()))
+        alerts = len(folded(state.alerts())), len(state.undelivered("published"))
+        return MonitorCounts(state.count("records"), state.count("label_records"), *alerts)
 
 
 def _has_finished(config: Config, seen: Seen, reports: int, labels: int) -> bool:
     stored = sum(pq.read_metadata(file).num_rows for file in Path(config.sink.path).glob("*/*.parquet"))
-    monitored = seen.monitor.labels >= labels and len(seen.alerts) >= seen.monitor.alerts
+    monitored = seen.monitor.labels >= labels and len(seen.alerts) >= seen.monitor.alerts and not seen.monitor.unsent
     return monitored and min(seen.records, stored) >= reports

@@ -73,7 +73,8 @@ def folded(
     for first in alerts:
         if (rise_id := alert_id(first.id, "error")) in found and not tried(first):
             rise, told = found.pop(rise_id)[0], first.content
-            told |= {"severity": "error", "message": f"{told['message']} Since then: {rise.content['message']}"}
+            since = rise.content["message"].partition(": ")[2]
+            told |= {"severity": "error", "message": f"{told['message']} It has since grown: {since}"}
             found[first.id] = first._replace(json=orjson.dumps(told)), [first, rise]
     return list(found.values())
 

@@ -160,7 +160,9 @@ def test_severity_follows_the_size_of_the_error_and_rises_with_it(model):
     assert with_rate(wobble, 40, 0.002, 0.27) == with_rate(wobble, 500, 0.002, 0.03) == ["warning"]  # a snowstorm
     assert with_rate(broken, 300, 0.002, 0.27) == with_rate(wobble, 1000, 0.002, 0.27) == ["warning", "error"]
     [(sent, parts)] = folded([alert for alert in broken.state.alerts() if alert.signal == "calibration"])
-    assert len(folded(parts, tried=lambda _: True)) == 2 and parts[1].content["message"] in sent.content["message"]
+    assert (
+        len(folded(parts, tried=lambda _: True)) == 2 and parts[1].content["message"][-80:] in sent.content["message"]
+    )
     assert (sent.id, sent.content["severity"], len(parts)) == (parts[0].id, "error", 2)
     [episode] = [each for each in overview(wobble.state, SETTINGS).open if each.raised["kind"] == "calibration"]
     assert episode.severity == "error" and overview(wobble.state, SETTINGS).open[0] == episode
