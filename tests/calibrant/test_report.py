@@ -87,7 +87,7 @@ def test_the_verdict_the_cut_off_and_the_worst_group_show_on_a_phone_and_in_prin
     assert sum(int(n.replace(",", "")) for n in page.locator("#groups td:nth-child(4)").all_inner_texts()) > 2980
     assert page.locator("h2, h3").get_by_text("By site").count() == 1
     assert "Not advised until" in page.inner_text("#v1") and "Accept" not in page.inner_text("#v1")
-    assert "Accept" in page.inner_text("#v4")
+    assert "Accept" in page.locator("section", has=page.locator("h2 .good")).first.inner_text()
 
 
 def test_groups_with_a_few_labels_each_get_no_green_verdict(cli, bundle, page, tmp_path):

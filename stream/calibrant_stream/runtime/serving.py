@@ -42,7 +42,7 @@ class Serving:
         self._seen = self._fingerprint()
         self._swaps = listener.counter("swaps", "New bundles or policies", "outcome", ("taken", "refused"))
         self.refused: Refused | None = None
-        self._path, self.model = self._load(None)
+        self._path, self.model = wanted().bundle.resolve(), self._load(None)
 
     async def follow(self) -> None:
         while True:
@@ -50,7 +50,7 @@ class Serving:
             if (fingerprint := self._fingerprint()) == self._seen:
                 continue
             try:
-                await self._take(*await asyncio.to_thread(self._load, self.model.card))
+                await self._take(self._wanted().bundle.resolve(), await asyncio.to_thread(self._load, self.model.card))
             except (ConnectionError, KafkaError, TimeoutError):  # nothing is wrong with it, so it is tried again
                 raise
             except Exception as error:  # whatever is wrong with the new one, the old one still works
@@ -82,12 +82,12 @@ class Serving:
                 found.append((stat.st_ino, stat.st_size, stat.st_mtime_ns))
         return found
 
-    def _load(self, old: Card | None) -> tuple[Path, Model]:
-        model = load_model(*(wanted := self._wanted()))
+    def _load(self, old: Card | None) -> Model:
+        model = load_model(*self._wanted())
         if old and (changes := column_losses(old.columns, model.card.columns)):
             raise UserError(f"it {changes}, which readers of the scores may need. To take it even so, restart")
         if self._check:
             self._check(model.card)
         # The whole path works, and its kernels are compiled, before any record waits on it.
         model.score(model.bundle.probes.texts)
-        return wanted.bundle.resolve(), model
+        return model
