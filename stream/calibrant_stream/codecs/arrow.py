@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orjson
@@ -71,9 +72,13 @@ def _scalar(text: bytes) -> pa.Scalar:
     return pa.scalar(text, pa.large_binary())
 
 
-def write_parquet(path: Path | pa.NativeFile, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
+def parquet_writer(path: Path | pa.NativeFile, schema: pa.Schema, **settings: Any) -> pq.ParquetWriter:
     words = [field.name for field in schema if pa.types.is_string(field.type)]
-    with pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=words) as writer:
+    return pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=words, **settings)
+
+
+def write_parquet(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
+    with parquet_writer(path, schema) as writer:
         group: list[pa.Table] = []
         for piece in pieces:
             group.append(piece)

@@ -5,10 +5,9 @@ from itertools import count
 from pathlib import PurePath
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from calibrant_models.card import Card, weights_metadata
-from calibrant_stream.codecs.arrow import ROW_GROUP_ROWS
+from calibrant_stream.codecs.arrow import ROW_GROUP_ROWS, parquet_writer
 from calibrant_stream.sink.stores import Store
 
 LEDGER = ".ledger"  # no name in it ends in .parquet, so that no glob finds it
@@ -20,10 +19,9 @@ def file_content(table: pa.Table, weights: Mapping[str, str | None]) -> bytes:
 
     In a file of a few rows the footer is most of it. So that has no copy of the schema, and no range of any score.
     """
-    words = [field.name for field in table.schema if pa.types.is_string(field.type)]
     ranged = table.column_names[: table.column_names.index("truncated")]
-    content, settings = pa.BufferOutputStream(), {"use_dictionary": words, "write_statistics": ranged}
-    with pq.ParquetWriter(content, table.schema, compression="zstd", store_schema=False, **settings) as writer:
+    content = pa.BufferOutputStream()
+    with parquet_writer(content, table.schema, store_schema=False, write_statistics=ranged) as writer:
         writer.write_table(table, ROW_GROUP_ROWS)
         writer.add_key_value_metadata(weights_metadata(weights))
     return bytes(content.getvalue())
