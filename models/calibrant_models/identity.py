@@ -73,10 +73,13 @@ class Spellings:
 
 # The same rules in SQL, over one report's scored rows. Its scores are those of the first row by LATEST_FIRST, which is
 # `recency`. Its fields are those of the first by NEWEST_FIRST, even if that is a placeholder. A deletion ranks as the
-# highest version before it, so only a later version brings the report back.
+# highest version before it, so only a later version brings the report back. So does a row from a bundle that has no
+# versions, which could otherwise never amend a report from one that had.
 NEWEST_FIRST = "version DESC NULLS LAST, scored_at DESC"
 LATEST_FIRST = f"status != 'placeholder' DESC, {NEWEST_FIRST}"
-RANKED_VERSION = "if(status = 'deleted', max(version) OVER (PARTITION BY id ORDER BY scored_at), version)"
+RANKED_VERSION = (
+    "if(status = 'deleted' OR NOT versioned, max(version) OVER (PARTITION BY id ORDER BY scored_at), version)"
+)
 
 
 def recency(placeholders: Bools, versions: Floats, arrivals: Ints) -> tuple[Bools, Floats, Ints]:

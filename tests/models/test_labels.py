@@ -198,13 +198,15 @@ def test_tables_aggregates_and_the_monitor_agree_on_the_latest_version(model, se
     statuses = np.where(placeholders, "placeholder", "ok")
     scored = pa.table(
         {"id": ids, "status": statuses, "version": pa.array(versions, from_pandas=True), "scored_at": rows, "w": rows}
-    )
+    ).append_column("versioned", [rows >= 0])
     query = f"SELECT id, (if(status = 'ok', scored_at, NULL), w) FROM ({as_they_stand('scored', [])})"
     assert dict(duckdb.from_arrow(scored).query("scored", query).fetchall()) == expected
     p = np.where(placeholders[:, None], np.nan, np.tile(rows[:, None] / 1024, SCHEMA.width))
+    spec = model.card.spec.model_copy(update={"columns": Columns(version="rev")})
+    card = model.card.model_copy(update={"spec": spec})
     with closing(Store(None)) as store, store.transaction():
         for batch in np.array_split(rng.permutation(rows), 20):
             columns = (rows + 1, p, p, rows.astype(float), versions, placeholders, rows < 0)
-            scores = Scores(model.card, [ids[row] for row in batch], *(each[batch] for each in columns))
+            scores = Scores(card, [ids[row] for row in batch], *(each[batch] for each in columns))
             Monitor(store, MonitorSettings()).observe_scores(scores)
         assert {r.id: (r.p and np.frombuffer(r.p)[0] * 1024, r.weight) for r in store.reports(ids)} == expected

@@ -17,7 +17,7 @@ from calibrant.demo.synthetic import SCHEMA, synthetic_reports
 from calibrant.tables.remote import mirror
 from calibrant.tables.source import FileSource
 from calibrant_models.errors import UserError
-from calibrant_models.schema import Columns, Schema
+from calibrant_models.schema import Columns, Schema, Variable
 from calibrant_stream.sink import compaction
 from calibrant_stream.sink.folder import LEDGER, file_content, keep_card, whole_listing
 from calibrant_stream.sink.stores import DiskStore, S3Store, open_store
@@ -32,11 +32,15 @@ class Killed(BaseException):
     pass
 
 
+def with_status(table, status):
+    return table.set_column(table.column_names.index("status"), "status", [[status] * len(table)])
+
+
 def fill(path, model, reports=REPORTS):
     """Three days of three files. The first four reports are deleted, on that day and on later ones."""
     keep_card(store := open_store(path), model.card)
     scored, deleted = model.score(reports, raw=True), model.score([""] * 4, reports["id"][:4].to_pylist(), raw=True)
-    deleted = deleted.set_column(deleted.column_names.index("status"), "status", [["deleted"] * 4])
+    deleted = with_status(deleted, "deleted")
     for at in range(9):
         table = pa.concat_tables([scored[4 * at : 4 * at + 4], deleted[at // 2 : at // 2 + (at % 2)]])
         content = file_content(table, {model.card.bundle: model.card.spec.columns.weight})
@@ -186,6 +190,77 @@ def test_a_folder_whose_reports_are_all_deleted_has_no_rates(model, tmp_path, cl
         cli("aggregate", "sink", "--by", "month", "--sum", "site", "--out", "rates.parquet", "--plot", "t.svg")
         assert len(pq.read_table("rates.parquet")) == 0
         cli("compact", "sink", "--purge")
+
+
+def scored_with(model, rows, **columns):
+    """Those reports, as a bundle with other kept columns would give them."""
+    table = model.score(REPORTS[rows], raw=True).drop_columns("site")
+    for name, cells in columns.items():
+        table = table.add_column(2, name, [cells])
+    return table
+
+
+def write_days(path, model, *tables):
+    keep_card(store := DiskStore(path), model.card)
+    for at, table in enumerate(tables):
+        store.put(f"{DAYS[0]}/{'a' * 12}-0-{at:012d}.parquet", file_content(table, {model.card.bundle: None}))
+    return store
+
+
+def sums_by_site(path, **options):
+    rows = aggregation.aggregate(FileSource(path), ["site"], amount="cost", **options).table.to_pylist()
+    return {row["site"]: (row["reports"], row["scored_sum"]) for row in rows if row["variable"] == "rollover"}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_kept_column_keeps_its_values_when_a_swap_changes_its_type_or_its_case(model, tmp_path, order):
+    tables = [
+        scored_with(model, slice(0, 2), site=[7, 7], cost=[100, 100]),
+        scored_with(model, slice(2, 4), site=[7.0, 1.5], cost=[0.125, 1.125]),
+        scored_with(model, slice(4, 6), Site=["007", "7"], Cost=["0,40 €", "1.000,00 €"]),
+    ]
+    write_days(tmp_path, model, *tables[::order])
+    for _ in range(2):
+        assert sums_by_site(tmp_path) == {"007": (1, 0.4), "1.5": (1, 1.125), "7": (4, 1200.125)}
+        compact(tmp_path, today=TODAY)
+
+
+def test_a_row_that_was_put_right_or_deleted_stops_nothing(model, tmp_path):
+    faulty = scored_with(model, slice(0, 2), site=[1, 1], cost=["TBD", "€5"], w=[None, 1.0])
+    write_days(tmp_path, model, faulty)
+    with pytest.raises(UserError, match="'TBD'"):
+        sums_by_site(tmp_path)
+    mended = scored_with(model, slice(0, 2), site=[1, 1], cost=["$100", None], w=[1.0, None])
+    moves = [scored_with(model, slice(0, 1), site=[2], cost=["$100"], w=pa.array([w], pa.float64())) for w in (5, None)]
+    moves = [with_status(each, "placeholder") for each in moves]
+    write_days(tmp_path, model, faulty, mended[:1], with_status(mended[1:], "deleted"), *moves)
+    assert sums_by_site(tmp_path, weight="w") == {2: (1, 500)}
+
+
+def test_a_bundle_without_versions_amends_and_brings_back_what_one_with_versions_scored(model, tmp_path):
+    first = scored_with(model, slice(0, 3), site=[1] * 3, cost=[1] * 3, report_version=[3.0] * 3)
+    gone = with_status(scored_with(model, slice(1, 3), site=[1] * 2, cost=[1] * 2), "deleted")
+    store = write_days(tmp_path, model, first, gone, scored_with(model, slice(0, 2), site=[2] * 2, cost=[1] * 2))
+    for _ in range(3):
+        assert sums_by_site(tmp_path) == {2: (2, 2)}
+        compact(tmp_path, erase=True, today=TODAY)
+    assert ids(store) == REPORTS["id"].take([0, 0, 1]).to_pylist()
+
+
+def test_a_label_may_be_a_class_of_either_bundle(model, encoder, tmp_path):
+    old = SCHEMA.variables["collision"].classes
+    variable = Variable(kind="choice", classes=(*old[1:], "new"))
+    table = synthetic_reports(900, 1)
+    renamed = ["new" if each == old[0] else each for each in table["collision"].to_pylist()]
+    table = table.drop_columns("collision").append_column("collision", [renamed])
+    schema = Schema(variables={"collision": variable})
+    other = calibrant.load(tiny.write_bundle(tmp_path / "other", encoder, schema=schema, table=table))
+    store = write_days(tmp_path / "sink", model, model.score(REPORTS[:18], raw=True))
+    keep_card(store, other.card)
+    store.put(f"{DAYS[1]}/later.parquet", file_content(other.score(REPORTS[18:], raw=True), {other.card.bundle: None}))
+    labels = pa.table({"id": REPORTS["id"], "collision": [old[0]] * 18 + ["new"] * 18})
+    notes = aggregate(tmp_path / "sink", FileSource(tiny.save(labels, tmp_path / "labels.csv"))).notes
+    assert "36 of 36 labelled reports match" in " ".join(notes)
 
 
 def test_the_manuals_commands_run(model, tmp_path, cli):

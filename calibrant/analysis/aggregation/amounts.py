@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import pyarrow as pa
@@ -16,6 +16,11 @@ CURRENCY = re.compile(rf"[A-Z]{{0,2}}[$£€¥₹₩₽₺₪฿＄￥]|{CODES}|
 NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 
 
+class Amount(NamedTuple):
+    column: str
+    was_number: bool  # when Calibrant wrote it as text. Otherwise nothing tells whether its 1.200 is over a thousand
+
+
 def bare_amount(text: str) -> str:
     """Without its currency. (12) and 12- are negative, and a currency with a dash alone is a spreadsheet's 0."""
     bare = CURRENCY.sub("", text).strip()
@@ -27,17 +32,12 @@ def bare_amount(text: str) -> str:
     return f"-{(negative[1] or negative[2]).strip()}" if negative else re.sub(r"^-\s+", "-", bare)
 
 
-def define_amounts(db: duckdb.DuckDBPyConnection, source: TableSource, column: str, *, was_number: bool) -> str:
-    """SQL for the number that `amount` stands for in the view `stored`. Text is read once for each different cell.
-
-    Unless Calibrant wrote the column as a number, nothing tells whether its 1.200 is over a thousand.
-    """
-    [kind] = db.sql("SELECT amount FROM stored LIMIT 0").to_arrow_table().schema.types
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-        return "nullif(amount::DOUBLE, 'NaN')"
-    query = "SELECT amount::VARCHAR AS written, min(id) AS id FROM stored WHERE amount NOTNULL GROUP BY ALL ORDER BY id"
-    cells = db.sql(query).to_arrow_table()
-    written = cells["written"].to_pylist()
+def define_amounts(db: duckdb.DuckDBPyConnection, source: TableSource, amount: Amount) -> str:
+    """SQL for each report's amount in the view `standing`. Text is read once for each different cell."""
+    query = "SELECT written, min(id) AS id FROM standing WHERE written NOTNULL GROUP BY ALL ORDER BY id"
+    cells, (column, was_number) = db.sql(query).to_arrow_table(), amount
+    if not (written := cells["written"].to_pylist()):
+        return "number"
     _check_one_currency(source, column, written)
     bare = list(map(bare_amount, written))
     mark, numbers = source.decimal or usual_mark(bare, doubtful=not was_number), []
@@ -47,8 +47,8 @@ def define_amounts(db: duckdb.DuckDBPyConnection, source: TableSource, column: s
     except BadCell as problem:
         id_, cell = cells["id"][len(numbers)].as_py(), written[len(numbers)]
         raise UserError(f"{source.path}, the report {id_!r}, column {column!r}: {cell!r:.80} {problem}.") from None
-    db.register("amounts", pa.table({"written": cells["written"], "number": pa.array(numbers, pa.float64())}))
-    return "(SELECT number FROM amounts WHERE written = amount::VARCHAR)"
+    db.register("amounts", pa.table({"cell": cells["written"], "meaning": pa.array(numbers, pa.float64())}))
+    return "coalesce(number, (SELECT meaning FROM amounts WHERE cell = written))"
 
 
 def _check_one_currency(source: TableSource, column: str, cells: Iterable[Any]) -> None:

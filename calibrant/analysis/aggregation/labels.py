@@ -11,6 +11,7 @@ from calibrant.analysis.aggregation.estimates import ScoredRows
 from calibrant.analysis.aggregation.sources import Scored
 from calibrant.analysis.aggregation.sums import COUNT, Key
 from calibrant_models.errors import UserError
+from calibrant_models.identity import name_key
 from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.reports.labelled import read_labelled
 from calibrant_models.reports.parser import version_of
@@ -82,13 +83,31 @@ class JoinedLabels:
 
 
 def _code(variable: Variable, outcome: str | None) -> int:
-    return variable.outcomes.index(outcome or "yes") if (outcome or "yes") in variable.outcomes else UNKNOWN
+    keys, key = list(map(name_key, variable.outcomes)), name_key(outcome or "yes")
+    return keys.index(key) if key in keys else UNKNOWN
+
+
+def _joined(one: Variable, other: Variable) -> Variable:
+    """Of two bundles, so that a label may be a class of either. Lists grow, so the longer says what a code means."""
+    shorter, longer = sorted((one, other), key=lambda variable: variable.width)
+    if shorter.binary != longer.binary:
+        return longer
+    classes = {name_key(each): each for each in (*shorter.classes, *longer.classes)}
+    taken = set(map(name_key, [*longer.classes, *longer.codes]))
+    codes = {
+        code: classes.get(name_key(means), means)
+        for code, means in shorter.codes.items()
+        if name_key(code) not in taken
+    }
+    return longer.model_copy(update={"classes": tuple(classes.values()), "codes": codes | longer.codes})
 
 
 def _label_schema(scored: Scored) -> Schema:
     """The bundle's own, with its label columns and codes; failing that, what the columns' names tell."""
     if specs := [card.spec for card in scored.cards.values()]:
-        variables = {name: variable for spec in specs for name, variable in spec.variables.items()}
+        variables: dict[str, Variable] = {}
+        for name, variable in (each for spec in specs for each in spec.variables.items()):
+            variables[name] = _joined(variables[name], variable) if name in variables else variable
         return Schema(columns=specs[0].columns, variables=variables)
     classes: dict[str, list[str]] = defaultdict(list)
     for quantity in scored.quantities:

@@ -1,19 +1,21 @@
 """Scored reports, from a file of any format or the sink's folder, as one DuckDB view.
 
-The view `scored` has `id`, `bundle`, `scored_at`, `version`, `status`, `ok`, `w`, the amount `a`, the keys k0, k1, …
-and the probabilities p0, p1, …. One that a file lacks is null, and `sound` says whether the others are probabilities.
+The view `scored` has `id`, `bundle`, `scored_at`, `version`, `versioned`, `status`, `ok`, `w`, the keys k0, k1, … and
+the probabilities p0, p1, …. One that a file lacks is null, and `sound` says whether the others are probabilities.
+The amount is in `number`, or in `written` if its file has it as text.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import duckdb
+import pyarrow as pa
 
-from calibrant.analysis.aggregation.amounts import define_amounts
+from calibrant.analysis.aggregation.amounts import Amount
 from calibrant.analysis.aggregation.columns import Quantity, find_quantities, kept_types, to_parquet
 from calibrant.analysis.aggregation.files import NOT_SCORED, backfill_cards, cards_in, sinks_above
 from calibrant.tables.parquet import parquet_schema
@@ -43,9 +45,16 @@ class Scored:
     cards: dict[str, Card]
     weights: dict[str, str | None]  # each bundle's column of them, which a file may give without its card
     weight: str | None
+    amount: Amount | None
     numbered_tables: int  # how many tables have ids of their own, as row numbers are
     unordered: bool  # rows of one run have the same `scored_at`
     streamed: bool  # they are in a sink's folder
+
+
+class Column(NamedTuple):
+    name: str
+    sql: str
+    type: pa.DataType
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,25 @@ class Origin:
 
     rows_of: bytes | None
     format: int
-    columns: tuple[str, ...]  # with one for each field of a struct
-    nested: frozenset[str]  # those fields
+    columns: tuple[Column, ...]  # with one for each field of a struct
+
+    @classmethod
+    def of(cls, schema: pa.Schema, rows_of: bytes | None, format_: int) -> Self:
+        columns: list[Column] = []
+        for each in schema:
+            paths = (
+                [((each.name, part.name), part.type) for part in each.type]
+                if pa.types.is_struct(each.type)
+                else [((each.name,), each.type)]
+            )
+            columns += [Column(".".join(path), ".".join(map(_quoted, path)), kind) for path, kind in paths]
+        return cls(rows_of, format_, tuple(columns))
+
+    def find(self, own: dict[str, str]) -> dict[str, Column]:
+        """Those of the view's columns that it has. Another bundle may spell a name otherwise."""
+        exact, alike = {each.name: each for each in self.columns}, {name_key(each.name): each for each in self.columns}
+        found = {name: exact.get(column) or alike.get(name_key(column)) for name, column in own.items()}
+        return {name: each for name, each in found.items() if each}
 
 
 def open_scored(
@@ -74,10 +100,10 @@ def open_scored(
     beside = [*backfills, *(path for sink in sinks for path in cards_in(sink, weights))]
     known = {card.bundle: card for card in (*embedded, *(read_card(p.read_bytes(), p) for p in beside), *cards)}
     table = Table(FileSource(files[0]) if files else replace(source, time_format=None), ["id", "status"])
-    if len({frozenset(origin.columns) for origin in origins}) > 1:
+    if len({frozenset(each.name for each in origin.columns) for origin in origins}) > 1:
         if not known and not weights:
             raise UserError(f"The files in {source.path} have different columns. Aggregate them apart.")
-        table.names = list(dict.fromkeys(name for origin in origins for name in origin.columns))
+        table.names = list({name_key(each.name): each.name for origin in origins for each in origin.columns}.values())
     own = {name: table.require(name, NOT_SCORED) for name in ("id", "bundle", "scored_at", "status")}
     if not known and (path := card_beside(source.path)).is_file():
         card = read_card(path.read_bytes(), path)
@@ -105,15 +131,12 @@ def open_scored(
     columns = own
     if not files:
         columns = {name: name for name in own}
-        origins = {Origin(None, 1, tuple(own), frozenset()): [to_parquet(table, own, known.values(), scratch)]}
-    _read_files(db, origins, columns, quantities).create_view("stored")
+        copy = to_parquet(table, own, known.values(), scratch)
+        origins = {Origin.of(parquet_schema(copy), None, 1): [copy]}
+    _read_files(db, origins, columns).create_view("stored")
     derived = [f"{PERIODS[name_key(key)]} AS k{at}" for at, key in enumerate(by) if key in periods]
     derived += [f"{value}::DOUBLE AS {name}" for name, value in (("w", 1), ("version", "NULL")) if name not in own]
-    number = "NULL::DOUBLE"
-    if amount:
-        was_number = kept_types(known.values()).get(name_key(amount)) == "number" and not table.semicolons
-        number = define_amounts(db, source, amount, was_number=was_number)
-    selected = ", ".join(["*", f"{number} AS a", "status = 'ok' AS ok", *derived])
+    selected = ", ".join(["*", "status = 'ok' AS ok", *derived])
     db.execute(f"CREATE VIEW scored AS SELECT {selected} FROM stored")
     if periods and db.sql("SELECT count(*) > 0 AND count(time) = 0 FROM stored").fetchall()[0][0]:
         raise UserError(
@@ -121,7 +144,9 @@ def open_scored(
             "Name its column as `time` in the schema."
         )
     tables = len({origin.rows_of for origin in origins})
-    return Scored(quantities, known, every, weight, tables, bool(backfills), bool(sinks))
+    numbers = {name for name, kind in kept_types(known.values()).items() if kind == "number"}
+    totalled = Amount(amount, not (files or table.semicolons) and name_key(amount) in numbers) if amount else None
+    return Scored(quantities, known, every, weight, totalled, tables, bool(backfills), bool(sinks))
 
 
 def _weight_column(table: Table, weights: dict[str, str | None], amount: str | None) -> str | None:
@@ -156,24 +181,25 @@ def _holds_fractions(table: Table, column: str) -> bool:
 
 def _read_footers(files: list[Path]) -> tuple[list[Card], dict[str, str | None], dict[Origin, list[Path]]]:
     """The cards in the files, each bundle's sampling weights, and the files of each origin."""
-    cards, weights, origins = set(), dict[str, str | None](), defaultdict(list)
+    cards, weights, origins = set(), dict[str, str | None](), dict[Origin, list[Path]]()
     last = None
     for file in files:
-        if (schema := parquet_schema(file)) != last:
-            last, columns = schema, tuple(part.name for each in schema for part in each.flatten())
-            nested = frozenset(columns) - set(schema.names)
-        footer = read_footer(schema.metadata, file)
+        footer = read_footer((schema := parquet_schema(file)).metadata, file)
         cards.update(footer.cards)
         weights |= footer.weights
-        origins[Origin(footer.rows_of, footer.format, columns, nested)].append(file)
+        if (facts := (schema, footer.rows_of, footer.format)) != last:
+            last, alike = facts, origins.setdefault(Origin.of(*facts), [])
+        alike.append(file)
     return list(map(Card.model_validate_json, sorted(cards))), weights, origins
 
 
 def _read_files(
-    db: duckdb.DuckDBPyConnection, origins: dict[Origin, list[Path]], own: dict[str, str], quantities: list[Quantity]
+    db: duckdb.DuckDBPyConnection, origins: dict[Origin, list[Path]], own: dict[str, str]
 ) -> duckdb.DuckDBPyRelation:
     """With ids that are equal only where they name the same report."""
     tables, relations = list(dict.fromkeys(origin.rows_of for origin in origins)), []
+    found = {origin: origin.find(own) for origin in origins}
+    texts = {name for each in found.values() for name, column in each.items() if pa.types.is_string(column.type)}
     for origin, files in origins.items():
         id_ = "id::VARCHAR"
         if origin.format == 1:  # it kept 12.0 apart from 12
@@ -182,14 +208,28 @@ def _read_files(
             id_ = f"{id_} || ' of table {tables.index(origin.rows_of) + 1}'"
         # Brackets make a literal of each character that DuckDB would read as a pattern.
         literal = [re.sub(r"([*?\[])", r"[\1]", str(file)) for file in files]
+        selected = dict.fromkeys(own, "NULL") | {"number": "NULL::DOUBLE", "written": "NULL::VARCHAR"}
+        for name, column in (present := found[origin]).items():
+            selected[name] = cell = column.sql
+            if name == "amount":
+                selected |= (
+                    {"number": f"nullif({cell}::DOUBLE, 'NaN')"}
+                    if _is_number(column.type)
+                    else {"written": f"{cell}::VARCHAR"}
+                )
+            elif name[0] == "k" and name in texts and pa.types.is_floating(column.type):  # so that 7.0 meets the text 7
+                selected[name] = f"regexp_replace({cell}::VARCHAR, '[.]0$', '')"
         stored = db.read_parquet(literal, hive_partitioning=False)
-        paths = {q.column: f"{_quoted(q.variable + CALIBRATED)}.{_quoted(q.outcome)}" for q in quantities if q.outcome}
-        present = {name: column for name, column in own.items() if column in origin.columns}
-        found = {name: paths[each] if each in origin.nested else _quoted(each) for name, each in present.items()}
-        stored = stored.select(", ".join(f"{found.get(name, 'NULL')} AS {name}" for name in own))
+        stored = stored.select(", ".join(f"{cell} AS {name}" for name, cell in selected.items() if name != "amount"))
         sound = " AND ".join(["true", *(f"{name} > 0 AND {name} < 1" for name in present if name[0] == "p")])
-        relations.append(stored.select(f"* REPLACE ({id_} AS id), {sound} AS sound"))
+        relations.append(
+            stored.select(f"* REPLACE ({id_} AS id), {sound} AS sound, {'version' in present} AS versioned")
+        )
     return reduce(duckdb.DuckDBPyRelation.union, relations)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
 
 def _quoted(name: str) -> str:

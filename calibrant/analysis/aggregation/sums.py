@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import duckdb
 
+from calibrant.analysis.aggregation.amounts import define_amounts
 from calibrant.analysis.aggregation.estimates import Sums
 from calibrant.analysis.aggregation.sources import Scored
 from calibrant_models.errors import UserError
@@ -75,13 +76,36 @@ class Group:
 
 
 def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored, keys: list[str]) -> list[str]:
-    """Define `latest`: each report as it now stands. Only repeated ids are sorted."""
-    _check(db, source, scored)
+    """Define `latest`: each report as it now stands, with its amount `a`. Only repeated ids are sorted.
+
+    What a later row has put right, or withdrawn, is no fault.
+    """
+    _check(
+        db,
+        source,
+        "scored",
+        {
+            "no id, bundle or scored_at": "id NOTNULL AND bundle NOTNULL AND scored_at NOTNULL",
+            f"a status that is not one of {', '.join(STATUS_NAMES)}": f"status IN {STATUS_NAMES}",
+        },
+    )
     db.execute("CREATE TABLE repeated AS SELECT id, count(*) - 1 AS extra FROM scored GROUP BY id HAVING count(*) > 1")
-    amended = as_they_stand("scored SEMI JOIN repeated USING (id)", [*keys, "a"])
+    amended = as_they_stand("scored SEMI JOIN repeated USING (id)", [*keys, "number", "written"])
     single = "SELECT * FROM scored ANTI JOIN repeated USING (id) WHERE status != 'deleted'"
     [(extra,)] = db.sql("SELECT sum(extra) FROM repeated").fetchall()
-    db.execute(f"CREATE VIEW latest AS {single}" + (f" UNION ALL ({amended})" if extra else ""))
+    db.execute(f"CREATE VIEW standing AS {single}" + (f" UNION ALL ({amended})" if extra else ""))
+    amount = define_amounts(db, source, scored.amount) if scored.amount else "number"
+    db.execute(f"CREATE VIEW latest AS SELECT * EXCLUDE (number, written), {amount} AS a FROM standing")
+    _check(
+        db,
+        source,
+        "latest",
+        {
+            f"no weight in {scored.weight!r}": "NOT ok OR w >= 0",
+            "a probability that is missing or not in (0, 1)": "NOT ok OR sound",
+            "an infinite amount": "a ISNULL OR isfinite(a)",
+        },
+    )
     if not extra:
         return []
     if not scored.streamed:  # a scorer's times follow its records, even after its clock has jumped
@@ -95,7 +119,7 @@ def keep_latest(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scor
 
 def as_they_stand(rows: str, fields: list[str]) -> str:
     """A query for each report of those rows, once. A later row that lacks the weight `w` does not take it away."""
-    taken = [*(f"first({name}) OVER newest AS {name}" for name in fields), "coalesce(first(w) OVER newest, w) AS w"]
+    taken = [*(f"first({name}) OVER newest AS {name}" for name in fields), "first(w IGNORE NULLS) OVER newest AS w"]
     return f"""SELECT * REPLACE ({", ".join(taken)}) FROM (SELECT * REPLACE ({RANKED_VERSION} AS version) FROM {rows})
         WINDOW newest AS (PARTITION BY id ORDER BY {NEWEST_FIRST})
         QUALIFY first(status) OVER newest != 'deleted'
@@ -122,16 +146,10 @@ def _check_clocks(db: duckdb.DuckDBPyConnection, source: TableSource) -> None:
         )
 
 
-def _check(db: duckdb.DuckDBPyConnection, source: TableSource, scored: Scored) -> None:
-    needs = {
-        "no id, bundle or scored_at": "id NOTNULL AND bundle NOTNULL AND scored_at NOTNULL",
-        f"a status that is not one of {', '.join(STATUS_NAMES)}": f"status IN {STATUS_NAMES}",
-        f"no weight in {scored.weight!r}": "NOT ok OR w >= 0",
-        "a probability that is missing or not in (0, 1)": "NOT ok OR sound",
-        "an infinite amount": "a ISNULL OR isfinite(a)",
-    }
+def _check(db: duckdb.DuckDBPyConnection, source: TableSource, view: str, needs: dict[str, str]) -> None:
+    """`needs` has a condition for each fault that it rules out."""
     met = f"[{', '.join(f'coalesce({need}, false)' for need in needs.values())}]"
-    for id_, each in fetch_rows(db, f"SELECT id, {met} AS met FROM scored WHERE false IN met LIMIT 1"):
+    for id_, each in fetch_rows(db, f"SELECT id, {met} AS met FROM {view} WHERE false IN met LIMIT 1"):
         problem = list(needs)[each.index(False)]
         raise UserError(f"{source.path}: the report {id_!r} has {problem}. Score it again from a complete table.")
 

@@ -25,7 +25,7 @@ from calibrant_stream.sink.stores import Store
 class Rank(NamedTuple):
     """Of a row among its report's, as in `identity.py`."""
 
-    version: float
+    version: float  # NaN from a bundle that has no versions
     scored_at: int
 
 
@@ -88,7 +88,9 @@ def _search(store: Store) -> tuple[dict[str, list[str]], dict[str, _Deletion]]:
                 rows[id_].append((rank, day))
     found = {}
     for id_, (time, day) in deleted.items():
-        rank = Rank(max(each.version for each, _ in rows[id_] if each.scored_at <= time), time)
+        rank = Rank(
+            np.fmax.reduce([each.version for each, _ in rows[id_] if each.scored_at <= time], initial=-np.inf), time
+        )
         found[id_] = _Deletion(rank, day, [where for each, where in rows[id_] if _is_below(each, rank)])
     return days, found
 
@@ -113,6 +115,8 @@ def _without_deletions(deletions: dict[str, _Deletion], table: pa.Table) -> pa.T
 
 
 def _is_below(row: Rank, deletion: Rank) -> bool:
+    if math.isnan(row.version):
+        return row.scored_at < deletion.scored_at
     return row.scored_at != deletion.scored_at and row < deletion
 
 
@@ -125,5 +129,5 @@ def _ranked(table: pa.Table, chosen: pa.ChunkedArray) -> list[tuple[int, str, Ra
 
 def _versions(table: pa.Table) -> Floats:
     if VERSION not in table.column_names:
-        return np.full(len(table), -np.inf)
+        return np.full(len(table), np.nan)
     return np.array(table[VERSION].fill_null(-np.inf).to_numpy())
