@@ -6,7 +6,7 @@ The driver loads the bundle and sends it to the workers, so they need Calibrant 
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -119,6 +119,14 @@ class _Actor:
         return self._job.score(reports)
 
 
+def keep_to_gpus(resources: Mapping[str, Any], backend: str) -> None:
+    """Those of a Spark task, or every task on a machine would take its first."""
+    if gpu := resources.get("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.addresses)
+    elif backend == "auto":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def on_spark(
     spark: Any,
     bundle: Location,
@@ -142,11 +150,7 @@ def on_spark(
     def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         from pyspark import TaskContext
 
-        task = TaskContext.get()
-        if gpu := task.resources().get("gpu"):
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.addresses)
-        elif backend == "auto":  # or every task on a machine would take its first GPU
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        keep_to_gpus((task := TaskContext.get()).resources(), backend)
         own = replace(shared.value, cores=math.ceil(task.cpus()))
         for batch in batches:
             yield from own.score(pa.table(batch)).to_batches()

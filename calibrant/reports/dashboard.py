@@ -134,6 +134,9 @@ class Dashboard:
         if alerts := overview.open:
             words = f"{len(alerts)} alert{'s are' if len(alerts) > 1 else ' is'} open"
             yield Condition(words, "bad" if alerts[0].severity == "error" else "warn")
+        if names := [each.name for each in overview.variables if each.health == "far off"]:
+            detail = "Corrected labels raise no alert. Check the corrections, or send labels for new random reports."
+            yield Condition(f"The scores of {', '.join(names)} are far from their labels", "warn", detail)
         reports, unscored, letters = (overview.counts.get(name, 0) for name in ("reports", "unscored", "dead_letters"))
         if reports == unscored and reports + letters:
             yield Condition(

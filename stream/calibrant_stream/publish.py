@@ -18,7 +18,7 @@ from calibrant_models.outcomes import UNKNOWN
 from calibrant_models.reports.audits import REVIEW_WEIGHT, review_weights
 from calibrant_models.reports.cells import LabelParser, is_missing, parse_id, parse_text
 from calibrant_models.reports.feedback import COLUMNS, feedback_columns, read_feedback
-from calibrant_models.reports.labelled import label_columns, read_labelled
+from calibrant_models.reports.labelled import NoLabels, label_columns, read_labelled
 from calibrant_models.reports.parser import Kept, input_names, version_of
 from calibrant_models.reports.reports import ReportTable
 from calibrant_models.reports.source import TableSource
@@ -136,17 +136,20 @@ def _id_parts(table: ReportTable, chunk: Chunk, names: tuple[str, ...], ids: lis
 
 
 def _labels(table: ReportTable, schema: Schema, notes: list[str]) -> Iterator[dict[str, Any]]:
-    data = read_labelled(table, schema).each_id_once()
+    columns = label_columns(table, schema)
+    data = read_labelled(table, schema, need_labels=not columns).each_id_once()  # it may only withdraw some
     notes[:] = data.notes
     spell = {name: cache(LabelParser(name, variable).spelling) for name, variable in schema.variables.items()}
-    [chunk], ids, columns = data.chunks, data.reports.unique_ids, label_columns(table, schema)
+    [chunk], ids = data.chunks, data.reports.unique_ids
     written: dict[str, dict[str, str]] = defaultdict(dict)
     for name, column in columns.items():  # a blank, or R's NA for one, says nothing; but "unknown" withdraws a label
         parser = LabelParser(name, schema.variables[name])
         for id_, text in zip(ids, chunk.parse(column, parse_text), strict=True):
             if text and not is_missing(text) and parser(text) == UNKNOWN:
                 written[id_][name] = text
-    chosen = (review_weights(chunk) == 0).tolist()
+    chosen = review_weights(chunk) == 0
+    if not written and not (data.labels[~chosen] != UNKNOWN).any():
+        raise NoLabels(f"{table.table.source.path} has no label to send or withdraw. Label some random rows.")
     for row in sorted(set(current_rows(ids, data.reports.versions, np.zeros(len(ids), bool)).tolist())):
         codes, weight = data.labels[row].tolist(), float(data.weights[row])
         labels = written[ids[row]] | {n: spell[n](code) for n, code in zip(spell, codes, strict=True) if code >= 0}

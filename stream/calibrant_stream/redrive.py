@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from aiokafka import TopicPartition
 
 from calibrant_models.bundle import load_bundle
@@ -93,16 +94,23 @@ class _Event(NamedTuple):
 
     record: Record
     status: Status  # OK for any that is neither a deletion nor a placeholder
+    version: float  # minus infinity if it has none
 
     def weight(self) -> tuple[bool, int]:
         """The last that replaces the report outweighs any placeholder."""
         return self.status != Status.PLACEHOLDER, first_offset(self.record)
 
     def follows(self, letter: Origin, sent_ms: int) -> bool:
-        """Only a deletion counts from another partition, where times are all that there is to go by."""
-        if self.record.partition == letter.partition:
-            return first_offset(self.record) > letter.offset
-        return self.status == Status.DELETED and self.record.timestamp >= sent_ms
+        """Between partitions, times are all that there is to go by. In doubt, only a deletion counts."""
+        if (record := self.record).partition == letter.partition:
+            return first_offset(record) > letter.offset
+        if self.status == Status.DELETED:
+            return bool(record.timestamp >= sent_ms)
+        return bool(0 < sent_ms < record.timestamp and first_offset(record) == record.offset)  # and not sent back
+
+    def outranks(self, letter: "_Event") -> bool:
+        """Given that it came later."""
+        return Status.DELETED in (self.status, letter.status) or self.version >= letter.version
 
 
 async def _what_followed(
@@ -116,16 +124,18 @@ async def _what_followed(
         await asyncio.to_thread(decoder.prepare, values := [record.value for record in records])
         reports, rows, _ = reader.read(values, decoder, [record.key for record in records], follows)
         statuses = [Status.PLACEHOLDER if is_placeholder(text) else Status.OK for text in reports.texts]
+        versions = np.fmax(reports.versions, -np.inf).tolist()
         return [
-            (id_, _Event(records[row], Status.DELETED if at in reports.deleted else statuses[at]))
+            (id_, _Event(records[row], Status.DELETED if at in reports.deleted else statuses[at], versions[at]))
             for at, (id_, row) in enumerate(zip(reports.ids, rows, strict=True))
         ]
 
-    waiting: dict[str, list[tuple[Origin, Status]]] = defaultdict(list)
+    waiting: dict[str, list[tuple[Origin, _Event]]] = defaultdict(list)
     async for _, letters in _read(config.kafka, starts, ends):
-        for id_, (letter, status) in await events(letters, {}):
-            if origin := _whole(letter, narratives):
-                waiting[id_].append((origin, status))
+        # A letter that changes an id is about the new one, which comes last.
+        for id_, letter in {each[1].record.offset: each for each in await events(letters, {})}.values():
+            if origin := _whole(letter.record, narratives):
+                waiting[id_].append((origin, letter))
     places = {_place(origin) for own in waiting.values() for origin, _ in own}
     echoes = Echoes()
     sent_ms, later = dict.fromkeys(places, 0), defaultdict(list)  # 0 if Kafka no longer has the record
@@ -137,11 +147,9 @@ async def _what_followed(
                 later[id_].append(event)
     found = {}
     for id_, own in waiting.items():
-        for origin, status in own:
-            # Where reports have versions, only for a deletion does the order of arrival decide.
-            by_order = status == Status.DELETED or not bundle.schema.columns.version
+        for origin, letter in own:
             since = [each for each in later[id_] if each.follows(origin, sent_ms[_place(origin)])]
-            if since := [each for each in since if by_order or each.status == Status.DELETED]:
+            if since := [each for each in since if each.outranks(letter)]:
                 found[_place(origin)] = max(since, key=_Event.weight)
     return found
 

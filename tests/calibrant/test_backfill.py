@@ -1,6 +1,7 @@
 """A model in other processes: pickled, forked, and on local Ray and Spark clusters."""
 
 import multiprocessing
+import os
 import pickle
 import re
 import subprocess
@@ -138,3 +139,12 @@ def test_every_batch_of_a_backfill_is_read_in_the_same_notation(bundle):
     batch = pa.table({"id": ["a"], "text": ["It rolled over."], "site": ["1.000"], "time": ["03/04/2021"]})
     [row] = backfill._Job.of(bundle, None, "auto", 1, "dmy", "comma").score(batch).to_pylist()
     assert (row["site"], row["time"].month) == (1000, 4)
+
+
+@pytest.mark.parametrize(("given", "backend", "seen"), [(["2"], "auto", "2"), ([], "auto", ""), ([], "torch", "0,1,2")])
+def test_a_spark_task_sees_only_the_gpu_that_it_was_given(monkeypatch, given, backend, seen):
+    from pyspark.resource import ResourceInformation
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    backfill.keep_to_gpus({"gpu": ResourceInformation("gpu", given)} if given else {}, backend)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == seen

@@ -60,6 +60,38 @@ def test_a_row_number_in_the_key_is_never_taken_for_the_reports_id(model):
     assert not read(model, [({"id": 7}, filled_in)], fields={"id": "case_no"})[0]
 
 
+def test_a_tombstone_is_known_for_its_deletes_echo_however_much_other_partitions_bring():
+    def entry(partition, key, value):
+        return SimpleNamespace(partition=partition, key=key, value=value)
+
+    (echoes := Echoes()).before_tombstones([entry(0, b"7", b"a delete")])
+    echoes.before_tombstones([entry(1, b"%d" % key, b"a report") for key in range(100, 5000)])
+    assert echoes.before_tombstones([entry(0, b"7", None)]) == {0: b"a delete"}
+
+
+def test_an_update_that_changes_the_id_withdraws_the_old_one_unless_it_is_a_dead_letter(model):
+    def update(old, **after):
+        return b"1", {"op": "u", "before": old and {"id": old}, "after": {"text": "It rolled."} | after}
+
+    records = [update("a", id="b"), update("c", id="d", time="soon"), update("7.0", id=7), update(None, id="e")]
+    withdrawn, found, reasons = read(model, [*records, update("f", id="g")])
+    assert (withdrawn, found.ids, len(reasons)) == (["a", "f"], ["a", "b", "7", "e", "f", "g"], 1)
+    assert read(model, records[:1], deletes={"narratives": "ignore"})[1].ids == ["b"]
+
+
+def test_only_an_update_may_leave_its_text_out(model):
+    _, found, reasons = read(model, [(b"a", {"op": op, "after": {"id": "a", "site": 2}}) for op in "uc"])
+    assert model.score(found.texts)["status"].to_pylist() == ["placeholder"] and found.fields["site"].to_pylist() == [2]
+    assert reasons == ["the field 'text' is missing"]
+
+
+@pytest.mark.parametrize("name", ["$oid", "$date", "$numberLong", "value"])
+def test_a_deeply_nested_field_that_is_not_read_does_no_harm(model, name):
+    nested = f'{{"{name}":' * 1000 + "1" + "}" * 1000
+    value = f'{{"op": "c", "after": {{"id": "a", "text": "It rolled.", "x": {nested}}}}}'
+    assert read(model, [(b"a", value.encode()), (f'{{"id": "b", "x": {nested}}}'.encode(), None)])[1].ids == ["a", "b"]
+
+
 @pytest.mark.parametrize("form", ["json", "connect"])
 def test_a_flattened_delete_withdraws_its_report_whatever_its_other_fields_hold(model, form):
     row = {"id": "a", "text": "It rolled over.", "time": "soon", "__deleted": "true"}

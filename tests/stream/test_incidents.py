@@ -65,3 +65,34 @@ def test_an_alert_that_ended_while_the_file_was_lost_is_resolved(rig, pager):
     restart_monitor(rig, meanwhile)
     rig.wait(lambda: not pager.open, 30)
     assert [request.body["event_action"] for request in pager.requests] == ["trigger", "resolve"]
+
+
+def test_a_monitor_that_is_killed_while_it_builds_its_file_again_tells_nothing_twice(rig, pager):
+    def raise_and_clear(times):
+        rig.send("labels", [{"id": id_, "rollover": cell} for cell in ("maybe", "no") for id_ in range(10)])
+        rig.wait(lambda: len(pager.opened) >= times and not pager.open and len(rig.values("alerts")) >= 2 * times)
+
+    def meanwhile():
+        rig.config.monitor.state.unlink()
+        dying = "import os, calibrant_stream.monitor.role as role; role.agree = lambda *_: os._exit(9)"
+        assert rig.start("monitor", dying).wait(60) == 9
+
+    rig.configure(monitor={"score_window": 50, "webhook": pager.url, "webhook_format": "pagerduty"})
+    rig.start_all()
+    raise_and_clear(1)
+    monitor = restart_monitor(rig, meanwhile)
+    rig.wait(lambda: "Agreed with the alerts topic" in rig.log(monitor))
+    raise_and_clear(2)
+    assert len(set(pager.opened)) == len(pager.opened) == 2 and len(rig.values("alerts")) == 4
+
+
+def test_another_service_at_the_same_address_is_a_new_webhook(rig, pager):
+    rig.configure(monitor={"score_window": 50, "webhook": pager.url, "webhook_format": "pagerduty"})
+    rig.start_all()
+    rig.send("labels", [{"id": id_, "rollover": "maybe"} for id_ in range(10)])
+    rig.wait(lambda: pager.open)
+    rig.stop(rig.running("monitor")[0])
+    rig.start("monitor", "import os; os.environ['CALIBRANT_MONITOR__ROUTING_KEY'] = 'another'")
+    rig.wait(
+        lambda: ("trigger", "another") in [(r.body["event_action"], r.body["routing_key"]) for r in pager.requests]
+    )

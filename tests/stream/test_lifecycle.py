@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import time
 from collections import Counter
 
 import pyarrow as pa
@@ -20,20 +21,19 @@ from tests.support.faults import kill, run_compact
 from tests.support.rig import narrative, reports
 
 UNAVAILABLE, P = "__debezium_unavailable_value", "rollover_calibrated_prob"
-ACTS = ("write", "write", "write", "move", "delete", "rekey", "stale", "label", "label", "retract")
+ACTS = ("write", "write", "write", "move", "delete", "rekey", "renumber", "stale", "label", "label", "retract")
 
 
-def change(rig, op, id_, row=None, kind="narratives"):
+def change(rig, op, id_, row=None, new_id=None):
     """As Debezium sends it from PostgreSQL, whose deletes have only the key, and are followed by a tombstone.
 
     Gives the number of calibrated records that it makes.
     """
-    key, before = json.dumps({"id": id_}), {"id": id_, "text": "", "site": 0} if op == "d" else None
-    for value in [json.dumps({"op": op, "before": before, "after": row and row | {"id": id_}}), None][
-        : 1 + (op == "d")
-    ]:
-        rig.producer.produce(rig.config.kafka.topic(kind), value, key)
-    return 1
+    key, before = json.dumps({"id": id_}), {"id": id_, "text": "", "site": 0} if op == "d" or new_id else None
+    event = json.dumps({"op": op, "before": before, "after": row and row | {"id": new_id or id_}})
+    for value in [event, None] if op == "d" else [event]:
+        rig.producer.produce(rig.config.kafka.topic("narratives"), value, key)
+    return 2 if new_id else 1
 
 
 def settle(rig, records, label_records=0):
@@ -135,6 +135,55 @@ def test_redrive_leaves_a_deleted_reports_letter_and_undoes_no_move(rig, cli, re
     assert {site: row["reports"] for site, row in sites.items()} == {1: 1, 2: 1} and rig.count("reports") == 2
 
 
+def test_redrive_undoes_no_correction_of_the_same_version_or_in_another_partition(rig, cli, versioned):
+    rig.configure(bundle=str(versioned))
+    scorer, row = rig.ready(rig.start("scorer")), {"text": reports(1)[0]["text"], "rev": 1, "site": 2}
+    sent_ms = int(time.time() * 1000) - 60_000
+    rig.send("narratives", [row | {"id": "earlier"}], partition=1, timestamp=sent_ms - 1)
+    letters = [row | {"id": id_, "time": "03/04/2021", "site": 1} for id_ in ("same", "apart", "older", "earlier")]
+    rig.send("narratives", letters, partition=0, timestamp=sent_ms)
+    rig.send("narratives", [row | {"id": "same"}, row | {"id": "older", "rev": 0}], partition=0)
+    rig.send("narratives", [row | {"id": "apart"}], partition=1)
+    rig.wait(lambda: rig.committed("scorer", "narratives") == 8)
+    rig.stop(scorer)
+    rig.configure(scorer={"date_order": "dmy"})
+    assert re.search("2 were left, as a later version.*Sent 2 ", cli("redrive", rig.path).err, re.S)
+    rig.start("scorer")
+    rig.wait(lambda: len(rig.read("calibrated")) == 6)
+    assert {each["id"] for each in rig.values("calibrated") if each["site"] == 1} == {"older", "earlier"}
+
+
+def test_a_class_that_the_bundle_lacks_is_named_and_the_records_other_field_counts(rig):
+    rig.start_all()
+    rig.play(sent := reports(400), labelled=False)
+    rig.send("labels", ({"id": each["id"], "rollover": each["rollover"], "collision": "a_new_code"} for each in sent))
+    rig.wait(lambda: {"labels", "calibration"} <= {each["kind"] for each in rig.values("alerts")})
+    settle(rig, 400, 400)
+    assert all("'a_new_code'" in each["message"] for each in rig.values("alerts")) and rig.count("matched") == 800
+    advice = ("add the class <i>a_new_code</i>", "mend the labels where they are made")
+    rig.wait(lambda: all(each in rig.get(rig.running("monitor")[0], "/")[1] for each in advice))
+
+
+def test_a_label_goes_with_a_tombstone_under_its_reports_key_and_moves_with_its_id(rig, encoder, tmp_path):
+    schema = Schema(columns=Columns(id=["site", "case"], time="time"), variables=SCHEMA.variables)
+    table = synthetic_reports(600, 1).rename_columns({"id": "case"})
+    rig.configure(
+        bundle=str(tiny.write_bundle(tmp_path / "two", encoder, schema=schema, table=table)),
+        kafka={"formats": {"labels": "debezium"}},
+    )
+    rig.start_all()
+    rig.send("narratives", [narrative(reports(1)[0]) | {"case": id_, "site": 3} for id_ in "abcd"])
+    rows = [{"id": f"3|{id_}", "rollover": True} for id_ in "abcd"]
+    rig.send(
+        "labels", [*({"op": "c", "after": row} for row in rows[:3]), {"op": "u", "before": rows[2], "after": rows[3]}]
+    )
+    rig.tombstones("labels", [json.dumps({"site": 3, "case": "a"}), json.dumps({"row": 1})])
+    settle(rig, 4, 6)
+    with rig.state() as state:
+        assert sorted(pair.id for pair in state.pairs([row["id"] for row in rows])) == ["3|b", "3|d"]
+    assert rig.count("bad_labels") == 1 and "key is no report's id" in rig.log()
+
+
 def test_labels_are_withdrawn_by_a_delete_and_by_a_table_that_says_unknown(rig, cli, tmp_path):
     rig.start_all()
     rig.play(sent := reports(10))
@@ -145,6 +194,12 @@ def test_labels_are_withdrawn_by_a_delete_and_by_a_table_that_says_unknown(rig, 
     with rig.state() as state:
         left = [len(state.window(state.serving(), name, 10)) for name in ("rollover", "speeding")]
     assert left == [7, 9]
+    gone = rig.count("labels_withdrawn")
+    (table := tmp_path / "labels.csv").write_text(f"id,rollover\n{sent[5]['id']},unknown\n")
+    cli("publish", rig.path, table, "--labels")
+    rig.wait(lambda: rig.count("labels_withdrawn") == gone + 1)
+    table.write_text(f"id,rollover\n{sent[6]['id']},NA\n")
+    assert "no label to send or withdraw" in cli("publish", rig.path, table, "--labels", status=2).err
 
 
 @pytest.mark.parametrize(("seed", "which", "store"), [(0, "bundle", "disk"), (1, "versioned", "s3")])
@@ -157,10 +212,7 @@ def test_aggregate_and_the_monitor_equal_a_dictionarys_account(rig, cli, request
     rig.start_all()
     standing, labels, versions, records, label_records = {}, {}, Counter(), 0, 0
     for step in range(600):
-        id_, act = (
-            f"r{rng.randrange(80)}",
-            rng.choice(ACTS),
-        )
+        id_, act = f"r{rng.randrange(80)}", rng.choice(ACTS)
         row = {"text": rng.choice(texts), "site": rng.randrange(4), "rev": versions[id_] + 1}
         if act in ("write", "move"):
             versions[id_] += 1
@@ -173,6 +225,9 @@ def test_aggregate_and_the_monitor_equal_a_dictionarys_account(rig, cli, request
             if standing.pop(id_, None) and act == "rekey":
                 records += change(rig, "c", f"n{step}", row)
                 standing[f"n{step}"] = (p[row["text"]], row["site"])
+        elif act == "renumber" and standing.pop(id_, None):
+            records += change(rig, "u", id_, row, f"n{step}")
+            standing[f"n{step}"] = (p[row["text"]], row["site"])
         elif act in ("label", "retract"):
             label_records, labels[id_] = label_records + 1, rng.choice(["yes", "no"]) if act == "label" else None
             ways = [{"rollover": None}, {"rollover": "unknown"}, {"rollover": "yes", "weight": 0}, None]

@@ -1,4 +1,6 @@
+import shutil
 from datetime import date
+from pathlib import Path
 
 import duckdb
 import polars
@@ -118,3 +120,10 @@ def test_a_topic_that_is_made_anew_is_read_from_its_start(rig):
     rig.send("narratives", map(narrative, reports(40, 8)))
     rig.wait(lambda: rig.rows() == rig.count("records") == 140)
     assert len(set(rig.parquet()["id"].to_pylist())) == 140
+
+
+def test_a_sink_moves_the_files_that_release_0_2_put_under_v2(rig):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released" / "v2" / "sink", rig.config.sink.path)
+    rig.start_all()
+    rig.wait(lambda: "Moved 2 files" in rig.log())
+    assert len(duckdb.read_parquet(f"{folder}/*/*.parquet")) == 207 and not list(folder.glob("v2/*/*.parquet"))

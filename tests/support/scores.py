@@ -20,7 +20,10 @@ class Stream:
         self.bundle, self.card, self.state = bundle, card or bundle.card(), Store(path)
         self.monitor, self.rng, self.clock = Monitor(self.state, settings), np.random.default_rng(0), 0
 
-    def score(self, ids, change=None, weights=None, version=np.nan, placeholder=False, deleted=False):
+    def score(self, ids, change=None, weights=None, version=np.nan, placeholder=False, deleted=False, versioned=True):
+        spec = self.card.spec
+        columns = spec.columns.model_copy(update={"version": "rev" if versioned else None})
+        card = self.card.model_copy(update={"spec": spec.model_copy(update={"columns": columns})})
         logits = self.rng.choice(self.bundle.held_out.logits, len(ids))
         p = self.bundle.probabilities(logits)
         p, self.clock = change(p) if change else p, self.clock + len(ids)
@@ -30,7 +33,7 @@ class Stream:
                 self.clock + np.arange(len(ids)),
                 (np.full(len(ids), v) for v in (version, placeholder, deleted)),
             )
-            self.monitor.observe_scores(Scores(self.card, list(ids), times, p, logits, weights, *marks))
+            self.monitor.observe_scores(Scores(card, list(ids), times, p, logits, weights, *marks))
         return p
 
     def label(self, labels):

@@ -19,6 +19,7 @@ from calibrant_models.reports.cells import (
     parse_id,
     parse_text,
     parse_weight,
+    truth_of,
 )
 from calibrant_models.reports.feedback import FeedbackParser, parse_chance, parse_correct
 from calibrant_models.schema import Schema, Variable
@@ -42,6 +43,7 @@ class Reading:
 
     labels: list[Label] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # why some field could not be used as it was meant
+    unusable: list[tuple[str, str]] = field(default_factory=list)  # the id and variable of each such label
     strays: bool = False  # it has fields that no bundle knows
 
 
@@ -69,6 +71,10 @@ class LabelReader:
         sheet = {SHEET_FIELDS[key]: record[field] for field, key in keys.items() if key in SHEET_FIELDS}
         if "variable" in record and "correct" in record:
             found = Reading([Label(id_, *self._read_feedback(record), weight, sent)])
+            try:
+                parse_field(record, "chance", lambda cell: parse_chance(cell, "point"))
+            except BadField as problem:  # the monitor has no use for it
+                found.problems.append(str(problem))
         else:
             found = self._read_fields(
                 Label(id_, "", None, None, weight, sent), record, keys, on_sheet=is_from_sheet(sheet.values())
@@ -97,6 +103,7 @@ class LabelReader:
             try:
                 variable, value = _meaning(known, cell)
                 found.labels.append(shared._replace(variable=variable, value=value))
+                continue
             except OffList:
                 text = (parse_text(cell) or "").strip()
                 if known[0].variable.binary or len(text) > MOST_CLASS_CHARACTERS:
@@ -106,6 +113,7 @@ class LabelReader:
                     found.problems.append(f"{known[0].name} is {text!r}, a class that the bundle lacks")
             except BadCell as problem:
                 found.problems.append(str(BadField(name, problem.in_record)))
+            found.unusable.append((shared.id, known[0].name))
         return found
 
     def _read_feedback(self, record: dict[str, Any]) -> tuple[str, str | None, bool | None]:
@@ -129,10 +137,9 @@ def _meaning(known: list[_Known], cell: Any) -> tuple[str, str | None]:
 def _judged(record: dict[str, Any], schema: Schema, parser: FeedbackParser) -> tuple[str, str | None, bool | None]:
     """The variable, the answer that was shown, and whether it was right."""
     name = parse_field(record, "variable", parser.variable)
-    if record["correct"] is None:
+    if truth_of(parse_field(record, "correct", parse_text) or "") == UNKNOWN:
         return name, None, None
     answer = parse_field(record, "answer", lambda cell: parser.answer(name, cell))
-    parse_field(record, "chance", lambda cell: parse_chance(cell, "point"))
     return name, schema.variables[name].outcomes[answer], parse_field(record, "correct", parse_correct)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from calibrant_kernels.arrays import Bools, Floats, Ints
 from calibrant_models.card import Card
-from calibrant_models.drift.labels import Label
+from calibrant_models.drift.labels import Label, Reading
 from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Pair, Point, Report, Store, Swap
 from calibrant_models.drift.watches import CalibrationWatch, InputWatch
@@ -70,11 +70,12 @@ class Monitor:
 
     def observe_scores(self, scores: Scores) -> None:
         store, card, now = self.store, scores.card, time.time()
+        versioned = bool(card.spec.columns.version)
         store.add_card(card)
         earlier = {report.id: report for report in store.reports(scores.ids)}
         current, giving = dict(earlier), dict[str, int]()  # the row that gave a report its scores
         for row, new in enumerate(scores.reports(now)):
-            current[new.id], rescored = _amend(current[new.id], new) if new.id in current else (new, True)
+            current[new.id], rescored = _amend(current[new.id], new, versioned) if new.id in current else (new, True)
             if rescored:
                 giving[new.id] = row
         changed = [report for id_, report in current.items() if report is not earlier.get(id_)]
@@ -89,7 +90,8 @@ class Monitor:
             store.note("bundle", card.bundle)
         fresh = [row for id_, row in giving.items() if id_ not in earlier or earlier[id_].bundle != card.bundle]
         fresh = [row for row in fresh if not scores.deleted[row]]
-        self.inputs.observe_scores(card, [scores.ids[row] for row in fresh], scores.p[fresh])
+        deleted = {each.id for each in changed if each.bundle is None}
+        self.inputs.observe_scores(card, [scores.ids[row] for row in fresh], scores.p[fresh], deleted)
         self._review(self._match(list(giving), rescored=True))
 
     def observe_labels(self, labels: Sequence[Label]) -> None:
@@ -111,11 +113,10 @@ class Monitor:
             store.save_labels(each, now)
             self._review(self._match(list(dict.fromkeys(label.id for label in each)), labelled=first.keys()))
 
-    def observe_label_records(self, problems: Sequence[Sequence[str]]) -> None:
-        """For each record in turn, why some of it could not be used."""
-        self.inputs.observe_label_records(problems)
-        self.store.add("label_records", len(problems))
-        self.store.add("bad_labels", sum(map(bool, problems)))
+    def observe_label_records(self, readings: Sequence[Reading]) -> None:
+        self.inputs.observe_label_records(readings)
+        self.store.add("label_records", len(readings))
+        self.store.add("bad_labels", sum(bool(each.problems) for each in readings))
 
     def observe_dead_letters(self, source: str, offsets: Sequence[int], times: Sequence[float] = ()) -> None:
         """Of one partition of the input. Their topic may be read ahead of the scores', or behind it."""
@@ -195,13 +196,18 @@ class Monitor:
             CalibrationWatch(self.store, self.settings, bundle, name).review()
 
 
-def _amend(old: Report, new: Report) -> tuple[Report, bool]:
+def _amend(old: Report, new: Report, versioned: bool) -> tuple[Report, bool]:
     """The report once another of its records has come, and whether that record gave it its scores.
 
     The rules are those of `identity.py`.
     """
-    if new.bundle is None and new.latest_at_us >= old.latest_at_us:
-        new = new._replace(version=old.latest_version, latest_version=old.latest_version)
+    if (
+        (new.bundle is None or not versioned)
+        and new.latest_at_us >= old.latest_at_us
+        and old.latest_version > -math.inf
+    ):
+        version = old.latest_version if new.scored_at_us else new.version  # a placeholder gives no scores
+        new = new._replace(version=version, latest_version=old.latest_version)
     rescored = (new.version, new.scored_at_us) >= (old.version, old.scored_at_us)
     is_latest = (new.latest_version, new.latest_at_us) >= (old.latest_version, old.latest_at_us)
     if not (rescored or is_latest):

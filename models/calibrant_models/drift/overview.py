@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from calibrant_models.drift.alerts import Severity, describe_window, severity_of
+from calibrant_models.drift.alerts import ERROR_FROM, Severity, describe_window, severity_of
 from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.store import Alert, Point, Store, Swap
-from calibrant_models.drift.watches import is_about
+from calibrant_models.drift.watches import LASTING_LABELS, is_about
 from calibrant_models.drift.windows import WindowFigures, window, window_figures
 from calibrant_models.evaluation.verdicts import LEAST_LABELS
 
@@ -25,7 +25,7 @@ COUNTS = (
     "foreign_records",
 )
 PAST_ALERTS_SHOWN = 50
-Health = Literal["healthy", "drifting", "fix in place", "too few labels", "suspect"]
+Health = Literal["healthy", "drifting", "fix in place", "too few labels", "suspect", "far off"]
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,9 @@ def _state(store: Store, bundle: str, name: str, measured: Measured | None, sett
     standing, awaited = measured.figures.standing if measured else "too few labels to tell", 0
     health: Health
     late = True
-    if not (alerts := store.open_alerts("calibration", name)):
+    if not (alerts := store.open_alerts("calibration", name)) and measured and _is_far_off(measured.figures):
+        health = "far off"
+    elif not alerts:
         health = (
             "healthy"
             if standing == "near its floor"
@@ -147,6 +149,11 @@ def _state(store: Store, bundle: str, name: str, measured: Measured | None, sett
         usable = store.labelled_logits(store.bundles_of(store.card(bundle).model), name, alerts[-1].seq, LEAST_LABELS)
         awaited = LEAST_LABELS - len(usable)
     return VariableState(name, health, awaited, late, measured, store.history(name))
+
+
+def _is_far_off(figures: WindowFigures) -> bool:
+    """Corrections raise no alert, as they are seldom a random sample. They can still leave a window like this."""
+    return figures.window >= LASTING_LABELS and figures.ece - 2 * figures.ece_noise_floor >= ERROR_FROM["calibration"]
 
 
 def _size_now(store: Store, alert: Alert, measured: dict[tuple[str, str], Measured]) -> tuple[str | None, float]:

@@ -1,7 +1,7 @@
 """Feeding the detectors, keeping their state in the store, and turning their verdicts into alerts."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import chain, compress
 from typing import Any
@@ -22,12 +22,14 @@ from calibrant_models.drift.alerts import (
     severity_of,
 )
 from calibrant_models.drift.detectors import CalibrationDetector, ShareDetector, find_change, is_healthy
+from calibrant_models.drift.labels import Reading
 from calibrant_models.drift.settings import MonitorSettings
 from calibrant_models.drift.shifts import Shift, Signal, shifts
 from calibrant_models.drift.store import Alert, Pair, Store
 from calibrant_models.drift.windows import Window, window, window_figures
 
 QUIET_WINDOWS = 2  # of records with few bad ones, before their alert clears
+UNMENDED_SHARE = 0.2  # of the unusable labels that raise an alert. Once no more are left, it clears
 WEAK_EVIDENCE = 0.01  # of the alarm's threshold. Well below it, so that one withdrawn label does not end an alert
 REVIEWED_WINDOWS = 10  # as a slight drift takes many labels to show
 LASTING_LABELS = 200  # a gap over fewer counts for less, as one snowstorm can make a large one
@@ -140,20 +142,26 @@ class InputWatch:
     def __init__(self, store: Store, settings: MonitorSettings) -> None:
         self._store, self._settings = store, settings
 
-    def observe_scores(self, card: Card, ids: Sequence[str], p: Floats) -> None:
-        """Windows follow one another without overlap. The rows left over wait for the next call."""
+    def observe_scores(self, card: Card, ids: Sequence[str], p: Floats, deleted: Container[str] = ()) -> None:
+        """Windows follow one another without overlap. The rows left over wait for the next call, or until deleted."""
         store, size = self._store, self._settings.score_window
         waiting = np.frombuffer(store.recall(f"window {card.key}") or b"").reshape(-1, card.spec.width)[-size + 1 :]
-        scores, records = np.vstack([waiting, p]), store.count("records")
+        named = [""] * len(waiting) + orjson.loads(store.recall(f"window ids {card.key}") or b"[]")  # 0.2.0 kept none
+        named = named[len(named) - len(waiting) :]
+        if deleted:
+            standing = np.array([id_ not in deleted for id_ in named], bool)
+            waiting, named = waiting[standing], list(compress(named, standing))
+        scores, named, records = np.vstack([waiting, p]), [*named, *ids], store.count("records")
         for end in range(size, len(scores) + 1, size):
             for shift in shifts(card, scores[end - size : end], self._settings):
-                self._judge(shift, card.bundle, ids[end - len(waiting) - 1], records - len(scores) + end)
+                self._judge(shift, card.bundle, named[end - 1], records - len(scores) + end)
             if records - (store.recall("dead letters at") or 0) >= QUIET_WINDOWS * size:
                 story = f"few of the last {QUIET_WINDOWS * size:,} records were dead letters"
                 self._judge(Shift("dead_letters", None, 0, 1, False, story, {}), card.bundle, "", records)
         streak = int(np.append(np.isnan(p[::-1, 0]), False).argmin())
         store.note("unscored in a row", streak + (streak == len(p)) * (store.recall("unscored in a row") or 0))
-        store.note(f"window {card.key}", scores[len(scores) // size * size :].tobytes())
+        store.note(f"window {card.key}", scores[(judged := len(scores) // size * size) :].tobytes())
+        store.note(f"window ids {card.key}", orjson.dumps(named[judged:]))
 
     def observe_dead_letters(self, source: str, offsets: Sequence[int]) -> None:
         store, settings = self._store, self._settings
@@ -168,14 +176,18 @@ class InputWatch:
                 store.note("dead letters at", store.count("records"))
         store.note(f"dead letters of {source}", orjson.dumps(list(detector.recent)))
 
-    def observe_label_records(self, problems: Sequence[Sequence[str]]) -> None:
-        """Before they are counted."""
+    def observe_label_records(self, readings: Sequence[Reading]) -> None:
+        """Before they are counted. Their alert clears once few more come, or once those that came are put right."""
         store, settings, before = self._store, self._settings, self._store.count("label_records")
-        recent, reasons, alarmed_at = orjson.loads(store.recall("unusable labels") or b"[[], [], 0]")
+        recent, reasons, alarmed_at, unmended = orjson.loads(store.recall("unusable labels") or b"[[], [], 0, []]")
+        faults = {(id_, variable): number for id_, variable, number in unmended}  # the number of its record
         detector = ShareDetector(settings.rejected_share, settings.score_window, recent)
         quiet, seen = QUIET_WINDOWS * settings.score_window, (store.recall("bundle"), store.count("records"))
-        for number, own in enumerate(problems, before + 1):
-            reasons = [*reasons[1 - detector.enough :], own] if own else reasons
+        for number, reading in enumerate(readings, before + 1):
+            mended = [label for label in reading.labels if faults.pop(label[:2], None)] if faults else []
+            if own := reading.problems:
+                reasons = [*reasons[1 - detector.enough :], own]
+                faults |= dict.fromkeys(reading.unusable or [("", str(number))], number)
             if own and (span := detector.update(number)):
                 [(commonest, _)] = Counter(chain.from_iterable(reasons)).most_common(1)
                 story = f"{detector.enough} of {span} consecutive label records had something unusable. Most often, "
@@ -185,7 +197,15 @@ class InputWatch:
             elif number == alarmed_at + quiet:
                 story = f"few of the last {quiet:,} label records were unusable"
                 self._judge(Shift("labels", None, 0, 1, False, story, {}), seen[0], "", seen[1])
-        store.note("unusable labels", orjson.dumps([list(detector.recent), reasons, alarmed_at]))
+            elif mended and store.open_alerts("labels", None):
+                left = {each for each in faults.values() if each > alarmed_at - settings.score_window}
+                if len(left) <= UNMENDED_SHARE * detector.enough:
+                    story = "the unusable labels have been corrected or withdrawn"
+                    self._judge(Shift("labels", None, 0, 1, False, story, {}), seen[0], "", seen[1])
+                    detector.recent.clear()
+        oldest = before + len(readings) - quiet - settings.score_window
+        unmended = [(*label, number) for label, number in faults.items() if number > oldest]
+        store.note("unusable labels", orjson.dumps([list(detector.recent), reasons, alarmed_at, unmended]))
 
     def observe_gap(self, id_: str, message: str, facts: dict[str, Any]) -> None:
         """A gap is alerted once, however often it is seen."""

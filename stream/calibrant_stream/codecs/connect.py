@@ -28,7 +28,11 @@ EXTENDED_JSON: dict[str, Callable[[Any], Any]] = {
     "$numberLong": int,
     "$numberDouble": float,
     "$numberDecimal": Decimal,
-    "$date": lambda time: datetime.fromisoformat(time) if isinstance(time, str) else since_1970(time, MILLISECOND),
+    "$date": lambda time: (
+        datetime.fromisoformat(time)
+        if isinstance(time, str)
+        else since_1970(time["$numberLong"] if isinstance(time, dict) else time, MILLISECOND)
+    ),
 }
 CONNECT_TYPES = {pa.float64(): "double", pa.int64(): "int64", pa.bool_(): "boolean"}
 
@@ -78,8 +82,8 @@ def self_described(cell: Any) -> Any:
             if cell.keys() == {"year", "month", "day"}:
                 return datetime(cell["year"], cell["month"], cell["day"], tzinfo=UTC)
             if len(cell) == 1 and (read := EXTENDED_JSON.get(*cell)):
-                return read(self_described(*cell.values()))
-        except (ArithmeticError, TypeError, ValueError):
+                return read(*cell.values())
+        except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
             pass  # if the field is one that is read, its parser refuses it
     return cell
 

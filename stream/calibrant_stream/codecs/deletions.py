@@ -1,7 +1,7 @@
-"""Which report a delete or a tombstone withdraws."""
+"""Which report a delete, a tombstone or a change of id withdraws."""
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 STRUCT = re.compile(r"Struct\{(.*)\}")  # a key of several fields, as Connect's StringConverter writes it
 CONTROL = re.compile(r"[\x00-\x1f]")  # as in a number's bytes
 TOMBSTONES = (None, b'{"schema":null,"payload":null}')  # as older converters write one
-RECORDS_KEPT = 512
+RECORDS_KEPT = 32  # of each partition
 NO_ID = (
     "the record is a delete that does not give the report's {}. Key the topic by it, or have the database send the "
     "whole row, as PostgreSQL does with REPLICA IDENTITY FULL"
@@ -58,6 +58,19 @@ class Deletion(NamedTuple):
         return None
 
 
+class Update(Fields):
+    """A row as a database has changed it."""
+
+    before: Fields  # empty unless the database sends that too
+
+    def earlier_id(self, columns: Sequence[str]) -> list[str] | None:
+        """Its parts, if the update changed it. A database sends a delete for that only where the id is its key."""
+        with suppress(BadCell):
+            old = Deletion(self.before, {}, None).id_parts(columns) if self.before else None
+            return old if old and old != [parse_id(self.get(name)) for name in columns] else None
+        return None
+
+
 class Echoes:
     """Debezium follows each delete with a tombstone, which says less of what went, and must not act a second time.
 
@@ -65,20 +78,22 @@ class Echoes:
     """
 
     def __init__(self) -> None:
-        self._recent: deque[tuple[bytes | None, bytes | None]] = deque(maxlen=RECORDS_KEPT)
+        self._recent: dict[int, deque[tuple[bytes | None, bytes | None]]] = defaultdict(
+            lambda: deque(maxlen=RECORDS_KEPT)
+        )
 
-    def recall(self, key: bytes | None, value: bytes | None) -> None:
+    def recall(self, partition: int, key: bytes | None, value: bytes | None) -> None:
         """A record from before a restart."""
-        self._recent.append((key, value))
+        self._recent[partition].append((key, value))
 
     def before_tombstones(self, records: Sequence[Record]) -> dict[int, bytes]:
         """For each tombstone whose key was last that of a record with a value: its place, and that value."""
-        found, last = {}, dict(self._recent)
+        found, last = {}, dict(each for own in {record.partition for record in records} for each in self._recent[own])
         for at, record in enumerate(records):
             if record.value in TOMBSTONES and (value := last.get(record.key)) not in TOMBSTONES and value:
                 found[at] = value
             last[record.key] = record.value
-        self._recent.extend((record.key, record.value) for record in records[-RECORDS_KEPT:])
+            self._recent[record.partition].append((record.key, record.value))
         return found
 
 

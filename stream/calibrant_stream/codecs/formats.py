@@ -12,7 +12,7 @@ from calibrant_models.reports.cells import BadCell, BadField
 from calibrant_stream.codecs import connect
 from calibrant_stream.codecs.arrow import json_rows
 from calibrant_stream.codecs.calibrated import enveloped
-from calibrant_stream.codecs.deletions import Deletion, read_key
+from calibrant_stream.codecs.deletions import Deletion, Update, read_key
 from calibrant_stream.codecs.records import Fields, check_size, is_framed, parse_object
 from calibrant_stream.config import Kafka
 
@@ -71,7 +71,13 @@ class Decoder:
         if row["op"] == "d":
             in_mongodb = isinstance(source := row.get("source"), dict) and source.get("connector") == "mongodb"
             return self._deletion(connect.as_row(row.get("before") or {}), key, in_mongodb)
-        return None if row["op"] in ("t", "m") else self._placed(connect.as_row(row.get("after")))
+        if row["op"] in ("t", "m"):
+            return None
+        after = self._placed(connect.as_row(row.get("after")))
+        if row["op"] == "u":
+            after = Update(after)
+            after.before = self._placed(connect.as_row(row.get("before") or {})) if self._withdraws else {}
+        return after
 
     def _deletion(self, before: Fields | None, key: bytes | None, in_mongodb: bool = False) -> Deletion | None:
         if not self._withdraws:

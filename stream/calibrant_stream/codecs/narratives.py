@@ -8,15 +8,18 @@ from itertools import zip_longest
 from typing import Any
 
 from calibrant_models.card import Card
+from calibrant_models.encoders.text.cleaning import UNAVAILABLE
 from calibrant_models.reports.cells import BadCell, BadField, parse_field
 from calibrant_models.reports.parser import Notation, ReportParser, Reports, input_names, reads_times
 from calibrant_models.reports.times import parse_time
 from calibrant_stream.codecs.connect import counted_time
+from calibrant_stream.codecs.deletions import Deletion, Update
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.records import Fields
 from calibrant_stream.config import InputFormat, Scorer
 
 log = logging.getLogger(__name__)
+MOST_REPORTS_A_RECORD = 2  # an update that changes an id also deletes the old one
 
 
 class NarrativeReader:
@@ -42,34 +45,41 @@ class NarrativeReader:
 
         The rest change nothing.
         """
-        decoded, reasons, deleted = {}, {}, set()
+        decoded: list[Fields] = []
+        rows, reasons, deleted = list[int](), {}, set()
         ids, texts = self._parser.id_columns, dict.fromkeys(self._parser.text_columns)
         for row, (value, key) in enumerate(zip_longest(values, keys)):
             try:
-                if isinstance(found := decoder.decode(value, key, follows.get(row)), dict):
-                    decoded[row] = found
-                elif found and (parts := found.id_parts(ids)):
-                    decoded[row] = texts | dict(zip(ids, parts, strict=True))
-                    deleted.add(row)
-                elif found and key:
+                gone, found = None, decoder.decode(value, key, follows.get(row))
+                if isinstance(found, Update):
+                    gone = found.earlier_id(ids)
+                    if found.keys().isdisjoint(texts):
+                        found[self._parser.text_columns[0]] = UNAVAILABLE[0]
+                elif isinstance(found, Deletion) and not (gone := found.id_parts(ids)) and key:
                     _warn_of_keys(tuple(ids))
+                if gone:
+                    deleted.add(len(rows))
+                    rows.append(row)
+                    decoded.append(texts | dict(zip(ids, gone, strict=True)))
+                if isinstance(found, dict):
+                    rows.append(row)
+                    decoded.append(found)
             except BadCell as problem:
                 reasons[row] = str(problem)
-        rows = list(decoded)
-        reports, problems = self.parse(list(decoded.values()), decoder.format)
-        reasons |= {rows[at]: decoder.reason(problem, decoded[rows[at]]) for at, problem in problems.items()}
-        rows = [row for row in rows if row not in reasons]
-        return replace(reports, deleted=frozenset(at for at, row in enumerate(rows) if row in deleted)), rows, reasons
+        reports, problems = self.parse(decoded, decoder.format)
+        reasons |= {rows[at]: decoder.reason(problem, decoded[at]) for at, problem in problems.items()}
+        reports = replace(reports, deleted=frozenset(deleted))
+        if problems:  # an update that is a dead letter does not withdraw its old id either
+            reports = reports.take([at for at, row in enumerate(rows) if row not in reasons])
+        return reports, [row for row in rows if row not in reasons], reasons
 
     def parse(self, fields: Sequence[Fields], form: InputFormat = "json") -> tuple[Reports, dict[int, BadField]]:
-        """The reports of the sound records; and for each other, by its place, what is wrong with it."""
+        """A report for each record; and by its place, what is wrong with any whose report must not be used."""
         records, names = _Records(fields, self._notation, form, self._layout_is_set), self._parser.text_columns
         reports = self._parser.parse(records)
         for row, own in enumerate(fields):
             if own.keys().isdisjoint(names):
                 records.problems.setdefault(row, BadField(names[0], "is missing"))
-        if records.problems:
-            reports = reports.take([row for row in range(len(fields)) if row not in records.problems])
         return reports, records.problems
 
 

@@ -15,10 +15,11 @@ import orjson
 
 from calibrant_models.drift.alerts import Finding, clear_alert
 from calibrant_models.drift.store import Alert, Delivery, Store
-from calibrant_stream.config import TOPIC_KINDS
+from calibrant_stream.config import TOPIC_KINDS, Monitor
 from calibrant_stream.kafka.clients import read_to_end
 from calibrant_stream.kafka.cluster import Cluster
 from calibrant_stream.kafka.topics import partitions_of, prepare_topics
+from calibrant_stream.monitor.outbox import was_tried
 
 Told = dict[str, Any]  # an episode's last record on the alerts topic
 TOLD_FIELDS = {"id", "episode", "time", "bundle", "variable", "signal", "state"}
@@ -38,8 +39,11 @@ async def read_told(cluster: Cluster, bundles: Collection[str]) -> list[Told]:
 
 
 def is_behind(store: Store, told: list[Told]) -> bool:
-    """Whether the file lacks the last alert that was told."""
-    return bool(told) and not store.alert(told[-1]["id"]) and store.recall("agreed at") != told[-1]["id"]
+    """Whether another file told the last alert, even if this one has since raised it again on its way."""
+    if not told:
+        return bool(store.recall("rebuilding"))
+    unsent = {alert.id for alert in store.undelivered("published") if not was_tried(store, "published", alert)}
+    return store.recall("agreed at") != (last := told[-1]["id"]) and (last in unsent or not store.alert(last))
 
 
 def agree(store: Store, told: list[Told]) -> None:
@@ -75,11 +79,16 @@ def agree(store: Store, told: list[Told]) -> None:
         if each["signal"] == "gap":  # the other roles' positions go on naming it
             store.note(f"gap {each['episode']}", True)
         store.note("agreed at", each["id"])
+    store.note("rebuilding", False)
 
 
-def meet_webhook(store: Store, url: str | None) -> None:
-    """A webhook that is new to the file gets the alerts that are open, and no others."""
-    known, digest = store.recall("webhook"), hashlib.sha256((url or "").encode()).hexdigest()
+def meet_webhook(store: Store, settings: Monitor) -> None:
+    """A webhook that is new to the file gets the alerts that are open, and no others.
+
+    All of PagerDuty's services have one address, and differ in their keys.
+    """
+    url, key = (each.get_secret_value() if each else "" for each in (settings.webhook, settings.routing_key))
+    known, digest = store.recall("webhook"), hashlib.sha256(f"{settings.receiver} {url} {key}".encode()).hexdigest()
     unposted = {alert.id for alert in store.undelivered("posted")}
     for first, *later in _episodes(store.alerts()).values() if url and known != digest else ():
         # One that was posted still gets its clearing. Release 0.2.0 did not note its webhook, which may be this one.

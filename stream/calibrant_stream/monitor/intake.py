@@ -12,13 +12,13 @@ import pyarrow as pa
 from aiokafka import TopicPartition
 
 from calibrant_models.card import CALIBRATED, Card
-from calibrant_models.drift.labels import LabelReader, Reading
+from calibrant_models.drift.labels import Label, LabelReader, Reading
 from calibrant_models.drift.monitor import Monitor, Scores
 from calibrant_models.drift.store import Store
 from calibrant_models.reports.cells import BadCell
-from calibrant_models.reports.parser import VERSION, weight_and_version
+from calibrant_models.reports.parser import VERSION, join_id, weight_and_version
 from calibrant_stream.codecs.calibrated import Run, runs
-from calibrant_stream.codecs.deletions import Deletion, Echoes
+from calibrant_stream.codecs.deletions import Deletion, Echoes, Update
 from calibrant_stream.codecs.formats import Decoder
 from calibrant_stream.codecs.records import Record, place
 from calibrant_stream.config import Role, TopicKind
@@ -67,7 +67,7 @@ class Intake:
                 position, gaps = await locate(self._cluster, topic, at.partition, self._positions.get(at, Position()))
                 self._context.report(gaps)
                 if topic.kind == "labels":
-                    self._echoes.recall(*await record_before(self._cluster, at, position))
+                    self._echoes.recall(at.partition, *await record_before(self._cluster, at, position))
                 with self._advancing(at, position):
                     alert_on_gaps(self._monitor, "monitor", gaps)
             return {at: position.offset for at, position in self._positions.items()}
@@ -96,7 +96,7 @@ class Intake:
             readings = await self._labels(records)
             with self._advancing(fetched.partition, reached):
                 self._monitor.observe_labels([label for each in readings for label in each.labels])
-                self._monitor.observe_label_records([each.problems for each in readings])
+                self._monitor.observe_label_records(readings)
         else:
             with self._advancing(fetched.partition, reached):
                 for source, letters in _origins(records).items():
@@ -131,11 +131,20 @@ class Intake:
         found = None
         try:
             if isinstance(found := self._decoder.decode(record.value, record.key, follows), Deletion):
-                parts = found.id_parts(["id"])
-                return Reading(self._reader.withdrawals(parts[0], found.fields) if parts else [])
-            return Reading() if found is None else self._reader.read(found, record.timestamp / 1000)
+                return Reading(self._withdrawals(found) if record.key or found.before is not None else [])
+            reading = Reading() if found is None else self._reader.read(found, record.timestamp / 1000)
+            if isinstance(found, Update) and (old := found.earlier_id(["id"])):
+                reading.labels += self._reader.withdrawals(old[0], found.before)
+            return reading
         except BadCell as problem:
             return Reading(problems=[self._decoder.reason(problem, found if isinstance(found, dict) else {})])
+
+    def _withdrawals(self, deletion: Deletion) -> list[Label]:
+        """A tombstone may have the key of the report's own records."""
+        for columns in [("id",), *(card.spec.columns.id for card in self._cards.known.values())]:
+            if parts := deletion.id_parts(columns):
+                return self._reader.withdrawals(join_id(parts) if len(parts) > 1 else parts[0], deletion.fields)
+        raise BadCell("the record is a tombstone whose key is no report's id")
 
 
 def _scores(card: Card, run: Run) -> Scores:

@@ -76,6 +76,10 @@ def _seconds_until(retry_after: str) -> float:
     return 0
 
 
+def was_tried(store: Store, delivery: Delivery, alert: Alert) -> bool:
+    return store.recall(f"{delivery} {alert.id}") is not None
+
+
 async def deliver(store: Store, delivery: Delivery, send: Send, failures: Counter) -> None:
     retries: dict[str, tuple[float, float]] = {}  # by episode: its last pause, and when that ends
     all_due = 0.0  # Retry-After speaks for the receiver, not for one alert

@@ -91,7 +91,7 @@ class MonitorRole:
 
     async def _deliver(self, store: Store) -> None:
         with store.transaction():
-            meet_webhook(store, self._settings.webhook.get_secret_value() if self._settings.webhook else None)
+            meet_webhook(store, self._settings)
         await self._agreed.wait()
         jobs = [deliver(store, "published", to_topic(self.context.config.kafka), self._failures.labels("topic"))]
         if self._post:
@@ -107,12 +107,13 @@ class MonitorRole:
             told = await read_told(cluster, {card.bundle for card in cards.known.values()})
         except UserError as lack:
             log.warning("If the monitor's file is lost, its open alerts will get new ids. %s", lack)
-        if is_behind(store, told) or (self.notice and not told):
+        if is_behind(store, told):
             ends = await cluster.ends(intake.partitions, stable=True)
             while any(intake.positions().get(at, Position()).offset < end for at, end in ends.items()):
                 await asyncio.sleep(0.2)
             with store.transaction():
                 agree(store, told)
+            log.info("Agreed with the alerts topic on which alerts are open")
         self._agreed.set()
 
     async def _work(self, monitor: Monitor, cluster: Cluster, topics: Topics) -> None:
@@ -125,6 +126,7 @@ class MonitorRole:
                 "still held. To keep older labels and alerts, stop the monitor and put back a copy of the old file."
             )
             log.warning("%s", self.notice)
+            monitor.store.note("rebuilding", True)
         await cards.refresh()
         if not cards.known:
             log.info("Waiting for a scorer to announce its bundle")

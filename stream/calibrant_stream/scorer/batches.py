@@ -75,7 +75,7 @@ def score_batch(
     """It runs off the event loop."""
     values, keys = [record.value for record in records], [record.key for record in records]
     reports, rows, reasons = NarrativeReader(model.card, settings).read(values, codecs.decoder, keys, follows)
-    result = Result(outcomes=Counter(tombstone=len(records) - len(rows) - len(reasons)))
+    result = Result(outcomes=Counter(tombstone=len(records) - len(set(rows)) - len(reasons)))
     for row in sorted(reasons):
         result.reject(records[row], reasons[row])
     readable = [records[row] for row in rows]

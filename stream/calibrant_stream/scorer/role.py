@@ -24,6 +24,7 @@ from calibrant_models.reports.status import STATUS_NAMES
 from calibrant_models.scoring.model import CLOCK
 from calibrant_stream.codecs.deletions import Echoes
 from calibrant_stream.codecs.formats import Decoder, Encoder
+from calibrant_stream.codecs.narratives import MOST_REPORTS_A_RECORD
 from calibrant_stream.config import TopicKind, read_config
 from calibrant_stream.kafka.cards import Refused, announce
 from calibrant_stream.kafka.clients import fence, new_consumer, new_producer, running
@@ -137,10 +138,10 @@ class _Session:
             follows = self._echoes.before_tombstones(records)
             if not codecs.decoder.is_prepared(values):
                 await self._context.ask_registry(codecs.decoder.prepare, values)
-            model, began_us = self._scorer.source.model, CLOCK.reserve(len(records))
+            model, began_us = self._scorer.source.model, CLOCK.reserve(most := MOST_REPORTS_A_RECORD * len(records))
             work = self._scorer.pool.submit(score_batch, model, settings, codecs, records, follows, began_us)
             result = asyncio.wrap_future(work)
-            self._jobs.put_nowait(_Job(epoch, time.monotonic(), batch, began_us + len(records), result))
+            self._jobs.put_nowait(_Job(epoch, time.monotonic(), batch, began_us + most, result))
         await self._jobs.join()
 
     async def commit(self) -> None:
@@ -210,5 +211,5 @@ class _Session:
             checkpoint = found.get(at, Checkpoint()).noting(lost_outputs[number :: len(partitions)])
             located[at], gaps = await locate(self._cluster, self._topics["narratives"], at.partition, checkpoint)
             self._context.report(gaps)
-            self._echoes.recall(*await record_before(self._cluster, at, located[at]))
+            self._echoes.recall(at.partition, *await record_before(self._cluster, at, located[at]))
         return located

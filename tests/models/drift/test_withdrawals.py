@@ -32,7 +32,7 @@ def delete(stream, ids):
 def send(stream, records):
     readings = list(map(READER.read, records))
     stream.label(label for each in readings for label in each.labels)
-    stream.monitor.observe_label_records([each.problems for each in readings])
+    stream.monitor.observe_label_records(readings)
 
 
 def test_a_deleted_report_and_its_labels_count_nowhere_until_a_later_version(stream, model, tmp_path):
@@ -60,6 +60,9 @@ def test_a_deleted_report_and_its_labels_count_nowhere_until_a_later_version(str
         ({"rollover": "unknown"}, False),
         ({"rollover": True, "weight": 0}, False),
         ({"variable": "rollover", "answer": None, "correct": None}, False),
+        ({"variable": "rollover", "answer": "yes", "correct": "unknown"}, False),
+        ({"variable": "rollover", "answer": "yes", "correct": ""}, False),
+        ({"variable": "rollover", "answer": "yes", "correct": 1, "chance": 7}, True),
         ({"speeding": None}, True),
         ({"rollover": "maybe"}, True),
         ({"rollover": "__debezium_unavailable_value"}, True),
@@ -134,6 +137,49 @@ def test_unusable_labels_alert_by_their_share_and_never_quote_a_narrative(stream
         ("labels", "cleared", "info"),
     ]
     assert "Roe" not in str(stream.alerts("message")) and "'collision'" in stream.alerts("message")[0][0]
+
+
+@pytest.mark.parametrize("mend", [{"collision": "angle"}, {"collision": None}])
+def test_an_alert_for_unusable_labels_clears_once_they_are_put_right(stream, mend):
+    for id_ in range(300):  # a sound label of another variable mends nothing
+        send(stream, [{"id": id_, "collision": "a_new_code"}, {"id": id_, "rollover": True}])
+    send(stream, [{"id": id_, **mend} for id_ in range(280)])
+    assert stream.alerts("state") == [("raised",)]
+    send(stream, [*({"id": id_, **mend} for id_ in range(280, 300)), {"id": 0, "rollover": "maybe"}])
+    assert stream.alerts("state") == [("raised",), ("cleared",)]
+
+
+def test_deleted_reports_leave_the_window_of_scores(stream):
+    stream.score(ids := list(map(str, range(400))), lambda p: p * np.nan)
+    delete(stream, ids[5:])
+    stream.labelled(600)
+    assert stream.alerts("signal") == []
+    stream.score([f"empty{row}" for row in range(400)], lambda p: p * np.nan)
+    assert stream.alerts("signal") == [("unscored",)]
+
+
+@pytest.mark.parametrize("variable", ["rollover", "collision"])
+def test_corrections_that_leave_a_window_far_off_show_though_they_raise_no_alert(stream, variable):
+    p = stream.score(ids := list(map(str, range(600))))
+    span, outcomes = SCHEMA.spans[variable], SCHEMA.variables[variable].outcomes
+    chances = np.column_stack([1 - p[:, 0], p[:, 0]]) if variable == "rollover" else p[:, span]
+    stream.label(
+        Label(i, variable, outcomes[stream.rng.choice(len(q), p=q / q.sum())])
+        for i, q in zip(ids, chances, strict=True)
+    )
+    for health in ("healthy", "far off"):
+        assert [each.health for each in overview(stream.state, SETTINGS).variables if each.measured] == [health]
+        stream.label(Label(id_, variable, "yes") for id_ in ids)
+    assert stream.alerts("state") == []
+
+
+def test_a_bundle_without_versions_amends_what_one_with_versions_scored(stream):
+    stream.score("abc", version=3)
+    stream.score("b", lambda p: p * np.nan, deleted=True, versioned=False)
+    later = stream.score("ab", versioned=False)
+    stream.score("c", lambda p: p * np.nan, weights=np.array([5.0]), placeholder=True, versioned=False)
+    a, b, c = sorted(stream.state.reports(list("abc")))
+    assert [a.p, b.p] == [row.tobytes() for row in later] and c.p and c.weight == 5
 
 
 def test_a_label_is_read_by_the_newest_bundle_that_understands_it():
