@@ -147,7 +147,7 @@ def _labels(table: ReportTable, schema: Schema, notes: list[str]) -> Iterator[di
         for id_, text in zip(ids, chunk.parse(column, parse_text), strict=True):
             if text and not is_missing(text) and parser(text) == UNKNOWN:
                 written[id_][name] = text
-    chosen = review_weights(chunk) == 0
+    chosen = (review_weights(chunk) == 0) & (data.weights == 0)
     if not written and not (data.labels[~chosen] != UNKNOWN).any():
         raise NoLabels(f"{table.table.source.path} has no label to send or withdraw. Label some random rows.")
     for row in sorted(set(current_rows(ids, data.reports.versions, np.zeros(len(ids), bool)).tolist())):
@@ -155,7 +155,7 @@ def _labels(table: ReportTable, schema: Schema, notes: list[str]) -> Iterator[di
         labels = written[ids[row]] | {n: spell[n](code) for n, code in zip(spell, codes, strict=True) if code >= 0}
         extra = {"weight": weight} if data.weighted or not weight else {}
         if labels:
-            yield {"id": ids[row], **labels, **extra, **({REVIEW_WEIGHT: 0} if chosen[row] and not weight else {})}
+            yield {"id": ids[row], **labels, **extra, **({REVIEW_WEIGHT: 0} if chosen[row] else {})}
 
 
 def _feedback(table: ReportTable, schema: Schema) -> Iterator[dict[str, Any]]:

@@ -56,7 +56,7 @@ async def _redrive(config: Config) -> Redriven:
                 await asyncio.sleep(0.1)
             ends, committed = await cluster.ends(partitions, stable=True), await cluster.committed(group, partitions)
             starts = {at: committed[at].offset if at in committed else 0 for at in partitions}
-            followed = await _what_followed(config, cluster, narratives, starts, ends)
+            followed, old_ids = await _what_followed(config, cluster, narratives, starts, ends)
 
             async def send(value: bytes | None, key: bytes | None, place: Place) -> Any:
                 headers = [(FIRST_OFFSET, b"%d" % place[1])]
@@ -78,6 +78,8 @@ async def _redrive(config: Config) -> Redriven:
                                 update = since.record
                                 place = update.partition, first_offset(update)
                                 deliveries.append(await send(update.value, update.key, place))
+                        if origin and (old_id := old_ids.get(_place(origin))):
+                            deliveries.append(await send(None, old_id.encode(), _place(origin)))
                     await asyncio.gather(*deliveries)
                     await producer.send_offsets_to_transaction({at: letters[-1].offset + 1}, group)
     return done
@@ -115,8 +117,11 @@ class _Event(NamedTuple):
 
 async def _what_followed(
     config: Config, cluster: Cluster, narratives: Topic, starts: Offsets, ends: Offsets
-) -> dict[Place, _Event]:
-    """For each letter that would now undo something: the last deletion or amendment since, or else placeholder."""
+) -> tuple[dict[Place, _Event], dict[Place, str]]:
+    """For each letter that would now undo something: the last deletion or amendment since, or else placeholder.
+
+    And for each that changes an id: the old one, unless something has come under it since.
+    """
     bundle, decoder = load_bundle(config.bundle), Decoder(config.kafka, "narratives")
     reader, is_placeholder = NarrativeReader(bundle.card(), config.scorer), bundle.reader().is_placeholder
 
@@ -130,12 +135,13 @@ async def _what_followed(
             for at, (id_, row) in enumerate(zip(reports.ids, rows, strict=True))
         ]
 
-    waiting: dict[str, list[tuple[Origin, _Event]]] = defaultdict(list)
+    waiting: dict[str, list[tuple[Origin, _Event | None]]] = defaultdict(list)  # None under an old id
     async for _, letters in _read(config.kafka, starts, ends):
-        # A letter that changes an id is about the new one, which comes last.
-        for id_, letter in {each[1].record.offset: each for each in await events(letters, {})}.values():
+        read = await events(letters, {})
+        last = {letter.record.offset: letter for _, letter in read}
+        for id_, letter in read:
             if origin := _whole(letter.record, narratives):
-                waiting[id_].append((origin, letter))
+                waiting[id_].append((origin, letter if letter is last[letter.record.offset] else None))
     places = {_place(origin) for own in waiting.values() for origin, _ in own}
     echoes = Echoes()
     sent_ms, later = dict.fromkeys(places, 0), defaultdict(list)  # 0 if Kafka no longer has the record
@@ -145,13 +151,15 @@ async def _what_followed(
             is_letter = (at.partition, first_offset(event.record)) in places  # those go back in their order
             if id_ in waiting and (not is_letter or event.status == Status.DELETED):
                 later[id_].append(event)
-    found = {}
+    found, old_ids = {}, dict[Place, str]()
     for id_, own in waiting.items():
-        for origin, letter in own:
+        for origin, waits in own:
             since = [each for each in later[id_] if each.follows(origin, sent_ms[_place(origin)])]
-            if since := [each for each in since if each.outranks(letter)]:
+            if waits is None:
+                old_ids |= {} if since else {_place(origin): id_}
+            elif since := [each for each in since if each.outranks(waits)]:
                 found[_place(origin)] = max(since, key=_Event.weight)
-    return found
+    return found, old_ids
 
 
 def _place(origin: Origin) -> Place:

@@ -218,11 +218,14 @@ def test_a_kept_column_keeps_its_values_when_a_swap_changes_its_type_or_its_case
         scored_with(model, slice(0, 2), site=[7, 7], cost=[100, 100]),
         scored_with(model, slice(2, 4), site=[7.0, 1.5], cost=[0.125, 1.125]),
         scored_with(model, slice(4, 6), Site=["007", "7"], Cost=["0,40 €", "1.000,00 €"]),
+        scored_with(model, slice(6, 7), site=[TODAY], cost=[2]),
     ]
     write_days(tmp_path, model, *tables[::order])
     for _ in range(2):
-        assert sums_by_site(tmp_path) == {"007": (1, 0.4), "1.5": (1, 1.125), "7": (4, 1200.125)}
+        assert sums_by_site(tmp_path) == {"007": (1, 0.4), "1.5": (1, 1.125), str(TODAY): (1, 2), "7": (4, 1200.125)}
         compact(tmp_path, today=TODAY)
+    write_days(tmp_path / "no text", model, tables[0], tables[3])
+    assert sums_by_site(tmp_path / "no text") == {"7": (2, 200), str(TODAY): (1, 2)}
 
 
 def test_a_row_that_was_put_right_or_deleted_stops_nothing(model, tmp_path):

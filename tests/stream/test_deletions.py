@@ -79,10 +79,23 @@ def test_an_update_that_changes_the_id_withdraws_the_old_one_unless_it_is_a_dead
     assert read(model, records[:1], deletes={"narratives": "ignore"})[1].ids == ["b"]
 
 
-def test_only_an_update_may_leave_its_text_out(model):
-    _, found, reasons = read(model, [(b"a", {"op": op, "after": {"id": "a", "site": 2}}) for op in "uc"])
-    assert model.score(found.texts)["status"].to_pylist() == ["placeholder"] and found.fields["site"].to_pylist() == [2]
-    assert reasons == ["the field 'text' is missing"]
+def test_a_zero_in_an_old_id_counts_only_where_the_new_one_has_it_too(model):
+    after = {"site": 0, "case": 8, "text": "It rolled."}
+    records = [(None, {"op": "u", "before": {"site": 0, "case": case}, "after": after}) for case in (7, 0)]
+    assert read(model, records, ids=("site", "case"))[0] == ["0|7"]
+
+
+def test_an_update_whose_text_is_misnamed_is_a_dead_letter(model):
+    _, found, reasons = read(model, [(b"a", {"op": "u", "after": {"id": "a", "body": "It rolled."}})])
+    assert (found.ids, reasons) == ([], ["the field 'text' is missing"])
+
+
+@pytest.mark.parametrize("number", ["sNaN", "Infinity", "1e999999"])
+def test_a_decimal_that_is_no_quantity_is_a_dead_letter_only_where_it_is_read(model, number):
+    cell = {"$numberDecimal": number}
+    records = [(None, {"op": "d", "before": row}) for row in ({"id": "a", "x": cell}, {"id": cell})]
+    withdrawn, _, reasons = read(model, records)
+    assert (withdrawn, len(reasons)) == (["a"], 1)
 
 
 @pytest.mark.parametrize("name", ["$oid", "$date", "$numberLong", "value"])

@@ -153,6 +153,28 @@ def test_redrive_undoes_no_correction_of_the_same_version_or_in_another_partitio
     assert {each["id"] for each in rig.values("calibrated") if each["site"] == 1} == {"older", "earlier"}
 
 
+def test_redrive_withdraws_a_changed_id_unless_another_report_has_taken_it(rig, cli):
+    def send(op, old, new, time=None):
+        after = {"id": new, "text": "It rolled.", "site": 1, "time": time}
+        rig.send("narratives", [{"op": op, "before": old and {"id": old}, "after": after}], partition=0)
+
+    rig.configure(kafka={"formats": {"narratives": "debezium"}})
+    scorer = rig.ready(rig.start("scorer"))
+    for old, new in ("ab", "cd", "ef"):
+        send("c", None, old)
+        send("u", old, new, "03/04/2021")
+    send("c", None, "c")
+    send("u", "f", "f")
+    rig.wait(lambda: rig.committed("scorer", "narratives") == 8)
+    rig.stop(scorer)
+    rig.configure(scorer={"date_order": "dmy"})
+    assert "Sent 2 " in cli("redrive", rig.path).err
+    rig.start("scorer")
+    rig.wait(lambda: rig.committed("scorer", "narratives") >= 12 and len(rig.read("calibrated")) >= 9)
+    last = {each["id"]: each["status"] for each in rig.values("calibrated")}
+    assert sorted(id_ for id_, status in last.items() if status != "deleted") == list("bcdf")
+
+
 def test_a_class_that_the_bundle_lacks_is_named_and_the_records_other_field_counts(rig):
     rig.start_all()
     rig.play(sent := reports(400), labelled=False)
@@ -182,6 +204,13 @@ def test_a_label_goes_with_a_tombstone_under_its_reports_key_and_moves_with_its_
     with rig.state() as state:
         assert sorted(pair.id for pair in state.pairs([row["id"] for row in rows])) == ["3|b", "3|d"]
     assert rig.count("bad_labels") == 1 and "key is no report's id" in rig.log()
+    chosen, judged = rows[1] | {"review_weight": 0}, {"id": "3|d", "answer": "yes", "correct": True}
+    changes = [(chosen, chosen | {"id": "3|a"}), (judged | {"variable": "rollover"}, judged | {"variable": "speeding"})]
+    rig.send("labels", [{"op": "u", "before": before, "after": after} for before, after in changes])
+    settle(rig, 4, 8)
+    with rig.state() as state:
+        left = sorted(pair[:2] for pair in state.pairs([row["id"] for row in rows]))
+    assert left == [("3|b", "rollover"), ("3|d", "speeding")]
 
 
 def test_labels_are_withdrawn_by_a_delete_and_by_a_table_that_says_unknown(rig, cli, tmp_path):
@@ -198,6 +227,9 @@ def test_labels_are_withdrawn_by_a_delete_and_by_a_table_that_says_unknown(rig, 
     (table := tmp_path / "labels.csv").write_text(f"id,rollover\n{sent[5]['id']},unknown\n")
     cli("publish", rig.path, table, "--labels")
     rig.wait(lambda: rig.count("labels_withdrawn") == gone + 1)
+    table.write_text("id,rollover,review_weight\na,yes,1\na,,0\n")
+    cli("publish", rig.path, table, "--labels")
+    assert json.loads(rig.read("labels")[-1].value()) == {"id": "a", "rollover": True}
     table.write_text(f"id,rollover\n{sent[6]['id']},NA\n")
     assert "no label to send or withdraw" in cli("publish", rig.path, table, "--labels", status=2).err
 

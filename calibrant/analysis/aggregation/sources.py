@@ -199,7 +199,9 @@ def _read_files(
     """With ids that are equal only where they name the same report."""
     tables, relations = list(dict.fromkeys(origin.rows_of for origin in origins)), []
     found = {origin: origin.find(own) for origin in origins}
-    texts = {name for each in found.values() for name, column in each.items() if pa.types.is_string(column.type)}
+    mixed = {
+        name for name in own if name[0] == "k" and _differ([each[name] for each in found.values() if name in each])
+    }
     for origin, files in origins.items():
         id_ = "id::VARCHAR"
         if origin.format == 1:  # it kept 12.0 apart from 12
@@ -217,8 +219,9 @@ def _read_files(
                     if _is_number(column.type)
                     else {"written": f"{cell}::VARCHAR"}
                 )
-            elif name[0] == "k" and name in texts and pa.types.is_floating(column.type):  # so that 7.0 meets the text 7
-                selected[name] = f"regexp_replace({cell}::VARCHAR, '[.]0$', '')"
+            elif name in mixed:  # as text, in which the number 7.0 is 7
+                text = f"{cell}::VARCHAR"
+                selected[name] = f"regexp_replace({text}, '[.]0$', '')" if _is_number(column.type) else text
         stored = db.read_parquet(literal, hive_partitioning=False)
         stored = stored.select(", ".join(f"{cell} AS {name}" for name, cell in selected.items() if name != "amount"))
         sound = " AND ".join(["true", *(f"{name} > 0 AND {name} < 1" for name in present if name[0] == "p")])
@@ -226,6 +229,11 @@ def _read_files(
             stored.select(f"* REPLACE ({id_} AS id), {sound} AS sound, {'version' in present} AS versioned")
         )
     return reduce(duckdb.DuckDBPyRelation.union, relations)
+
+
+def _differ(columns: list[Column]) -> bool:
+    """In more than the kind of number."""
+    return len({None if _is_number(each.type) else each.type.id for each in columns if each.type != pa.null()}) > 1
 
 
 def _is_number(kind: pa.DataType) -> bool:

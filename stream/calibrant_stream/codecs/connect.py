@@ -22,12 +22,13 @@ TIME_UNITS = {
     "io.debezium.time.NanoTimestamp": NANOSECOND,
 }
 FROM_1980 = 3652 * DAY  # from then on, the size of a count tells its unit
+MOST_SCALE = 1000  # of a decimal, in powers of ten
 EXTENDED_JSON: dict[str, Callable[[Any], Any]] = {
     "$oid": str,
     "$numberInt": int,
     "$numberLong": int,
     "$numberDouble": float,
-    "$numberDecimal": Decimal,
+    "$numberDecimal": lambda text: _finite(Decimal(text)),
     "$date": lambda time: (
         datetime.fromisoformat(time)
         if isinstance(time, str)
@@ -128,9 +129,15 @@ def decimal(value: Any, scale: Any) -> Decimal:
     if isinstance(value, int | float):  # decimal.format = NUMERIC
         return Decimal(str(value))
     content = base64.b64decode(value, validate=True) if isinstance(value, str) else value
-    if len(content) > 128 or abs(int(scale)) > 1000:
+    if len(content) > 128 or abs(int(scale)) > MOST_SCALE:
         raise ValueError("the decimal is too long")
     return Decimal(f"{int.from_bytes(content, signed=True)}e{-int(scale)}")
+
+
+def _finite(number: Decimal) -> Decimal:
+    if not number.is_finite() or abs(number.adjusted()) > MOST_SCALE:
+        raise ValueError("the decimal is no quantity")
+    return number
 
 
 def since_1970(count: int, unit: int) -> datetime | str:

@@ -65,10 +65,12 @@ class Update(Fields):
 
     def earlier_id(self, columns: Sequence[str]) -> list[str] | None:
         """Its parts, if the update changed it. A database sends a delete for that only where the id is its key."""
-        with suppress(BadCell):
-            old = Deletion(self.before, {}, None).id_parts(columns) if self.before else None
-            return old if old and old != [parse_id(self.get(name)) for name in columns] else None
-        return None
+        try:
+            old, new = ([parse_id(row.get(name)) for name in columns] for row in (self.before, self))
+        except BadCell:
+            return None
+        changed = [was for was, now in zip(old, new, strict=True) if was != now]
+        return old if changed and "0" not in changed else None  # 0 may stand for a column that was not sent
 
 
 class Echoes:

@@ -8,7 +8,6 @@ from itertools import zip_longest
 from typing import Any
 
 from calibrant_models.card import Card
-from calibrant_models.encoders.text.cleaning import UNAVAILABLE
 from calibrant_models.reports.cells import BadCell, BadField, parse_field
 from calibrant_models.reports.parser import Notation, ReportParser, Reports, input_names, reads_times
 from calibrant_models.reports.times import parse_time
@@ -40,10 +39,12 @@ class NarrativeReader:
         decoder: Decoder,
         keys: Sequence[bytes | None] = (),
         follows: Mapping[int, bytes] = {},
+        was_sent_back: Callable[[int], bool] = lambda _: False,
     ) -> tuple[Reports, list[int], dict[int, str]]:
         """The reports and deletions; their places among the values; and the reason for each dead letter.
 
-        The rest change nothing.
+        The rest change nothing. An update that was sent back withdraws no old id, as only `redrive` knows whether
+        another report has taken that since.
         """
         decoded: list[Fields] = []
         rows, reasons, deleted = list[int](), {}, set()
@@ -52,9 +53,7 @@ class NarrativeReader:
             try:
                 gone, found = None, decoder.decode(value, key, follows.get(row))
                 if isinstance(found, Update):
-                    gone = found.earlier_id(ids)
-                    if found.keys().isdisjoint(texts):
-                        found[self._parser.text_columns[0]] = UNAVAILABLE[0]
+                    gone = old if (old := found.earlier_id(ids)) and not was_sent_back(row) else None
                 elif isinstance(found, Deletion) and not (gone := found.id_parts(ids)) and key:
                     _warn_of_keys(tuple(ids))
                 if gone:

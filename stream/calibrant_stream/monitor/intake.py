@@ -133,8 +133,9 @@ class Intake:
             if isinstance(found := self._decoder.decode(record.value, record.key, follows), Deletion):
                 return Reading(self._withdrawals(found) if record.key or found.before is not None else [])
             reading = Reading() if found is None else self._reader.read(found, record.timestamp / 1000)
-            if isinstance(found, Update) and (old := found.earlier_id(["id"])):
-                reading.labels += self._reader.withdrawals(old[0], found.before)
+            if isinstance(found, Update) and not any(label.value and label.weight == 0 for label in reading.labels):
+                old = found.earlier_id(["id"]) or found.earlier_id(["id", "variable"])
+                reading.labels += self._reader.withdrawals(old[0], found.before) if old else []
             return reading
         except BadCell as problem:
             return Reading(problems=[self._decoder.reason(problem, found if isinstance(found, dict) else {})])

@@ -12,7 +12,7 @@ from calibrant_models.scoring.model import Model
 from calibrant_stream.codecs.calibrated import record_headers
 from calibrant_stream.codecs.formats import Decoder, Encoder
 from calibrant_stream.codecs.narratives import NarrativeReader
-from calibrant_stream.codecs.records import Outgoing, Record, dead_letter, place
+from calibrant_stream.codecs.records import Outgoing, Record, dead_letter, first_offset, place
 from calibrant_stream.config import Scorer
 from calibrant_stream.kafka.membership import Membership
 from calibrant_stream.kafka.positions import Fetched
@@ -74,7 +74,9 @@ def score_batch(
 ) -> Result:
     """It runs off the event loop."""
     values, keys = [record.value for record in records], [record.key for record in records]
-    reports, rows, reasons = NarrativeReader(model.card, settings).read(values, codecs.decoder, keys, follows)
+    reports, rows, reasons = NarrativeReader(model.card, settings).read(
+        values, codecs.decoder, keys, follows, lambda row: first_offset(records[row]) != records[row].offset
+    )
     result = Result(outcomes=Counter(tombstone=len(records) - len(set(rows)) - len(reasons)))
     for row in sorted(reasons):
         result.reject(records[row], reasons[row])
