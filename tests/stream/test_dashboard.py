@@ -78,6 +78,15 @@ def test_scoring_shows_only_while_something_is_scored_and_reports_without_scores
     expect(page.locator("#scorer span")).to_have_text("running")  # as far as its group knows
 
 
+def test_corrections_that_leave_a_variable_far_off_are_not_green(rig, page):
+    rig.start_all()
+    rig.play(sent := reports(300))
+    rig.send("labels", ({"id": each["id"], "rollover": not each["rollover"]} for each in sent))
+    expect(state := open_dashboard(rig, page)).to_contain_text("The scores of rollover are far from their labels")
+    expect(state).to_have_class("banner warn")
+    expect(row(page, "rollover")).to_contain_text("far off")
+
+
 def test_every_command_that_the_page_suggests_runs_as_shown(rig, page, tmp_path):
     def run_shown(subject, command):
         """Gives the command's last word."""

@@ -201,11 +201,7 @@ def _amend(old: Report, new: Report, versioned: bool) -> tuple[Report, bool]:
 
     The rules are those of `identity.py`.
     """
-    if (
-        (new.bundle is None or not versioned)
-        and new.latest_at_us >= old.latest_at_us
-        and old.latest_version > -math.inf
-    ):
+    if (new.bundle is None or not versioned) and new.latest_at_us >= old.latest_at_us:
         version = old.latest_version if new.scored_at_us else new.version  # a placeholder gives no scores
         new = new._replace(version=version, latest_version=old.latest_version)
     rescored = (new.version, new.scored_at_us) >= (old.version, old.scored_at_us)
